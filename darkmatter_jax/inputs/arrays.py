@@ -1,0 +1,67 @@
+"""Convert numbers as users hold them to float64, and locate the ones that are missing."""
+
+import decimal
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_frame(value: Any) -> bool:
+    """Whether this is a pandas or polars data frame. Neither package is imported."""
+    return hasattr(type(value), "columns") and hasattr(type(value), "dtypes")
+
+
+def row_labels(value: Any) -> Any:
+    """The index of a pandas object, or None."""
+    return value.index if hasattr(type(value), "iloc") else None
+
+
+def describe_row(position: int, labels: Any = None) -> str:
+    """A row by its position, and by its label where that differs."""
+    label = position if labels is None else labels[position]
+    return f"row {position}" + ("" if str(label) == str(position) else f" (index {label})")
+
+
+def _from_objects(values: np.ndarray, what: str, labels: Any) -> np.ndarray:
+    converted = np.full(values.shape, np.nan)
+    for index, value in np.ndenumerate(values):
+        if isinstance(value, numbers.Real | decimal.Decimal | np.bool_):
+            converted[index] = float(value)
+        elif value is not None and type(value).__name__ != "NAType":
+            kind = "text" if isinstance(value, str | bytes) else f"a {type(value).__name__}"
+            where = f" in {describe_row(index[0], labels)}" if index else ""
+            raise TypeError(f"{what} holds {kind}{where}: {str(value)!r}. Convert it to real numbers.")
+    return converted
+
+
+def as_real(value: Any, what: str) -> Any:
+    """A float64 array in which missing values are NaN. ``what`` names the value in an error."""
+    if isinstance(value, list | tuple) and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        value = jax.numpy.asarray(value)
+    if isinstance(value, jax.Array) and value.dtype.kind != "c":
+        if value.dtype == np.float64 and not value.weak_type:
+            return value
+        if isinstance(value, jax.core.Tracer):
+            return jax.numpy.asarray(value, np.float64)
+    if is_frame(value):
+        return np.column_stack([as_real(value[name], f"Column {name!r}") for name in value.columns])
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(value), np.nan, as_real(value.data, what))
+    values = np.asarray(value)
+    if values.dtype.kind in "biuf" or isinstance(value, jax.Array) and values.dtype.kind != "c":
+        return values.astype(np.float64, copy=False)
+    if values.dtype.kind in "Mm":
+        raise TypeError(f"{what} holds dates or durations. Convert it to real numbers.")
+    return _from_objects(np.asarray(value, dtype=object), what, row_labels(value))
+
+
+def first_bad_entry(values: Any) -> tuple[tuple[int, ...], str] | None:
+    """The position of the first entry that is not finite, and a phrase for it."""
+    values = np.asarray(values)
+    finite = np.isfinite(values)
+    if finite.all():
+        return None
+    position = tuple(map(int, np.unravel_index(np.argmin(finite), values.shape)))
+    return position, "a missing value (NaN)" if np.isnan(values[position]) else "an infinite value"

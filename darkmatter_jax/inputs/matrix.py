@@ -1,0 +1,48 @@
+"""Moment matrices that the user has already evaluated."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, row_labels
+from darkmatter_jax.inputs.checks import require_64_bit
+from darkmatter_jax.inputs.dates import require_time_order
+from darkmatter_jax.inputs.parameters import element_names
+from darkmatter_jax.numerics.status import is_traced
+
+
+def as_matrix(g: Any) -> tuple[Any, tuple[str, ...]]:
+    """An array, a frame or a dict of columns as a float64 array of shape (..., n, k), with the columns' names."""
+    require_64_bit()
+    if isinstance(g, Mapping):
+        blocks = {name: as_real(block, f"Moment {name!r}") for name, block in g.items()}
+        shapes = {name: block.shape for name, block in blocks.items()}
+        if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(s) not in (1, 2) for s in shapes.values()):
+            raise ValueError(f"Named moments must be (n,) or (n, j) arrays with one n, but their shapes are {shapes}.")
+        names = tuple(element for name, shape in shapes.items() for element in element_names(name, shape[1:]))
+        return (jnp if is_traced(list(blocks.values())) else np).column_stack(list(blocks.values())), names
+    matrix = as_real(g, "The moment matrix")
+    matrix = matrix[:, None] if matrix.ndim == 1 else matrix
+    if matrix.ndim == 0 or matrix.shape[-1] == 0:
+        raise ValueError(f"The moment matrix has shape {matrix.shape}. Give one row per period, one column per moment.")
+    return matrix, tuple(map(str, g.columns)) if is_frame(g) else tuple(element_names("moments", matrix.shape[-1:]))
+
+
+def as_series(g: Any) -> tuple[Any, tuple[str, ...]]:
+    """As ``as_matrix``, for one matrix whose rows are in time order."""
+    for part in g.values() if isinstance(g, Mapping) else [g]:
+        require_time_order(part)
+    matrix, names = as_matrix(g)
+    if matrix.ndim != 2:
+        raise ValueError(f"The moment matrix has shape {matrix.shape}, not (n, k). Use jax.vmap for a batch.")
+    return matrix, names
+
+
+def require_finite_matrix(matrix: Any, names: tuple[str, ...], source: Any, lane: tuple[int, ...] = ()) -> None:
+    """Name the first entry of an (n, k) matrix, made from ``source``, that is not finite."""
+    if bad := first_bad_entry(matrix):
+        (row, column), problem = bad
+        where = describe_row(row, row_labels(source)) + (f" of matrix {list(lane)} in the batch" if lane else "")
+        raise ValueError(f"Column {names[column]!r} has {problem} in {where}. Fill that value or drop the row.")

@@ -1,0 +1,79 @@
+"""How a computation ended. Compiled code cannot raise, so every result carries one of these codes."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Status(enum.IntEnum):
+    """The outcome of one computation, or of one lane of a batch.
+
+    Results hold it as an integer array: compare with ``result.status == Status.OK``, and read
+    ``Status(int(result.status)).explanation`` for the cause and a remedy.
+    """
+
+    OK = 0
+    INFEASIBLE = 1
+    NOT_FINITE = 2
+    REDUNDANT_MOMENTS = 3
+    NOT_IDENTIFIED = 4
+    NO_CONVERGENCE = 5
+    BASELINE_USES_NUISANCE = 6
+    INVALID_FEATURE = 7
+    INVALID_INPUT = 8
+    RESAMPLES_FAILED = 9
+
+    @property
+    def explanation(self) -> str:
+        """The cause, and what to do about it."""
+        return _EXPLANATIONS[self]
+
+
+_EXPLANATIONS = {
+    Status.OK: "The computation succeeded.",
+    Status.INFEASIBLE: "No positive weights on the rows give the moments mean zero. Try other parameter values.",
+    Status.NOT_FINITE: "The data, a moment or a derivative is missing or infinite. Check the data and parameters.",
+    Status.REDUNDANT_MOMENTS: "A moment is constant or a linear combination of others. Drop it.",
+    Status.NOT_IDENTIFIED: "The moments do not identify every parameter. Add moments, or fix a parameter.",
+    Status.NO_CONVERGENCE: "The solver ran out of steps. Look for extreme outliers or nearly redundant moments.",
+    Status.BASELINE_USES_NUISANCE: "The baseline depends on a nuisance parameter. Remove it from `nuisance`.",
+    Status.INVALID_FEATURE: "The feature is constant, redundant or uses a nuisance parameter. Choose another.",
+    Status.INVALID_INPUT: "An input is outside its allowed range. Call the function directly to learn which.",
+    Status.RESAMPLES_FAILED: "Too many bootstrap samples were degenerate. Use more data or fewer moments.",
+}
+
+
+class EstimationError(RuntimeError):
+    """A solver did not succeed on valid input. ``result`` holds what it had reached."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def first_failure(*checks: tuple[ArrayLike, ArrayLike]) -> Array:
+    """The status of the first ``(failed, status)`` pair that failed, or OK."""
+    status = jnp.int32(Status.OK)
+    for failed, code in reversed(checks):
+        status = jnp.where(failed, jnp.int32(code), status)
+    return status
+
+
+def nan_unless(valid: ArrayLike, values: Any) -> Any:
+    """Blank the values of a failed lane. A product, so that their derivatives are NaN too and not zero."""
+    factor = jnp.where(valid, 1.0, jnp.nan)
+    return jax.tree.map(lambda value: value * factor, values)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any value is a placeholder of ``jit``, ``vmap`` or ``grad``, and so cannot be inspected."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def has_failed(result: Any) -> bool:
+    """Whether a result failed in a direct call, which should then raise. Under a transformation nothing does."""
+    return not is_traced(result) and int(result.status) != Status.OK

@@ -1,0 +1,48 @@
+"""Tail probabilities of the χ², F and noncentral χ² laws."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy import special
+
+
+@jax.jit
+def chi2_tail(statistic: Array, df: float) -> Array:
+    """P(χ²(df) > statistic)."""
+    return special.gammaincc(df / 2, statistic / 2)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _incomplete_beta(a: Array, b: float, x: Array) -> Array:
+    return special.betainc(a, b, x)
+
+
+@_incomplete_beta.defjvp
+def _incomplete_beta_jvp(b: float, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, x), (da, dx) = primals, tangents
+    density = jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b))
+    # JAX has no derivative in the shape, which moves with a bandwidth chosen from the data.
+    step = 1e-5 * a
+    by_shape = (_incomplete_beta(a + step, b, x) - _incomplete_beta(a - step, b, x)) / (2 * step)
+    return _incomplete_beta(a, b, x), by_shape * da + density * dx
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def hotelling_tail(statistic: Array, df: int, covariance_df: Array) -> Array:
+    """The tail of a quadratic form T whose covariance has ν degrees of freedom: T(ν−q+1)/(νq) ~ F(q, ν−q+1)."""
+    exact = jnp.isinf(covariance_df)
+    nu = jnp.where(exact, df, covariance_df)
+    tail = _incomplete_beta((nu - df + 1) / 2, df / 2, nu / (nu + statistic))
+    return jnp.where(exact, chi2_tail(statistic, df), jnp.where(nu > df - 1, tail, jnp.nan))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def noncentral_chi2_tail(threshold: Array, df: int, noncentrality: Array) -> Array:
+    """P(χ²(df, noncentrality) > threshold), for a threshold in the body of the central law or its 1e-12 tail."""
+    # The law is a Poisson mixture of central ones, and later terms lie wholly above such a threshold.
+    terms = jnp.arange(df + 200.0)
+    rate = jnp.maximum(noncentrality[..., None] / 2, 1e-300)
+    weights = jnp.exp(terms * jnp.log(rate) - rate - special.gammaln(terms + 1))
+    return 1 - jnp.sum(weights * special.gammainc(df / 2 + terms, threshold[..., None] / 2), axis=-1)

@@ -1,0 +1,177 @@
+"""Turn a user's function into a value that compiled code can take as an argument.
+
+A ``jit`` keyed on the function itself would keep the old value of a global that the user has since changed.
+So the function is traced afresh on every call. Compiled code is keyed on the operations in the trace, and the
+numbers that it read become arguments: a changed value is seen, and neither it nor a new lambda compiles again.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_nested_fingerprints: weakref.WeakKeyDictionary[Any, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
+
+
+def _is_real_literal(atom: Any) -> bool:
+    return isinstance(atom, Literal) and atom.aval.shape == () and atom.aval.dtype == np.float64  # pyright: ignore
+
+
+def _digest(value: Any) -> Hashable:
+    if isinstance(value, jax.core.Tracer):
+        return id(value)
+    if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    return hashlib.blake2b(np.asarray(value).tobytes()).digest()
+
+
+class _Fingerprinter:
+    """Builds keys that are equal for two traces only if they do the same operations."""
+
+    def __init__(self) -> None:
+        self.saw_custom_rule = False
+
+    def of_jaxpr(self, jaxpr: Any, inputs: Sequence[Any], *, with_numbers: bool = True) -> Hashable:
+        numbers = {variable: index for index, variable in enumerate(inputs)}
+
+        def of_atom(atom: Any) -> Hashable:
+            if not isinstance(atom, Literal):
+                return numbers.get(atom, atom.aval)
+            return atom.aval, _digest(atom.val) if with_numbers or not _is_real_literal(atom) else None
+
+        steps = []
+        for equation in jaxpr.eqns:
+            options = equation.params
+            if equation.primitive.name in _CUSTOM_RULES:
+                self.saw_custom_rule = True
+                options = {"call_jaxpr": options["call_jaxpr"]}
+            steps.append((equation.primitive, *map(of_atom, equation.invars), *map(self.of_option, options.items())))
+            for variable in equation.outvars:
+                numbers[variable] = len(numbers)
+        return tuple(variable.aval for variable in inputs), tuple(steps), tuple(map(of_atom, jaxpr.outvars))
+
+    def of_option(self, option: Any) -> Hashable:
+        if isinstance(option, tuple | list):
+            return tuple(map(self.of_option, option))
+        if not isinstance(option, ClosedJaxpr | Jaxpr):
+            return option if isinstance(option, Hashable) else id(option)
+        if option not in _nested_fingerprints:
+            nested, jaxpr = _Fingerprinter(), getattr(option, "jaxpr", option)
+            key = nested.of_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
+            constants = tuple(map(_digest, getattr(option, "consts", ())))
+            _nested_fingerprints[option] = (key, constants), nested.saw_custom_rule
+        key, saw_custom_rule = _nested_fingerprints[option]
+        self.saw_custom_rule |= saw_custom_rule
+        return key
+
+
+def _needed_variables(jaxpr: Any, outputs: Sequence[Any]) -> dict[Any, None]:
+    """The variables that the outputs depend on, in an order that only the operations decide."""
+    needed = dict.fromkeys(atom for atom in outputs if isinstance(atom, Var))
+    for equation in reversed(jaxpr.eqns):
+        if not any(variable in needed for variable in equation.outvars):
+            continue
+        inputs = equation.invars
+        if equation.primitive.name == "jit":
+            # A moment function that the user has jitted takes every column, whichever it reads.
+            inner = equation.params["jaxpr"].jaxpr
+            read = _needed_variables(inner, inner.outvars)
+            inputs = [outer for outer, variable in zip(inputs, inner.invars, strict=True) if variable in read]
+        needed.update(dict.fromkeys(atom for atom in inputs if isinstance(atom, Var)))
+    return needed
+
+
+class _Code:
+    """The operations of a trace without the numbers that it read. Equal code shares one compilation."""
+
+    def __init__(self, jaxpr: Any, inputs: Sequence[Any], key: Hashable) -> None:
+        self._jaxpr, self._inputs, self._key, self._hash = jaxpr, inputs, key, hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and self._key == other._key
+
+    def run(self, values: Sequence[Any], scalars: Array) -> list[Array]:
+        jaxpr, lifted = self._jaxpr, []
+
+        def lift(atom: Any) -> Any:
+            if not _is_real_literal(atom):
+                return atom
+            lifted.append(Var(atom.aval))
+            return lifted[-1]
+
+        equations = [equation.replace(invars=list(map(lift, equation.invars))) for equation in jaxpr.eqns]
+        outputs = list(map(lift, jaxpr.outvars))
+        given = dict(zip([*self._inputs, *lifted], [*values, *scalars], strict=True))
+        inputs = [*jaxpr.constvars, *jaxpr.invars, *lifted]
+        debug_info = jaxpr.debug_info._replace(arg_names=None)
+        whole = Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info)
+        filled = (given[atom] if atom in given else jnp.zeros(atom.aval.shape, atom.aval.dtype) for atom in inputs)
+        return jaxpr_as_fun(ClosedJaxpr(whole, []))(*filled)
+
+
+class Program(eqx.Module):
+    """A traced function from a list of arrays to a list of arrays, with all that it read as pytree leaves."""
+
+    code: _Code = eqx.field(static=True)
+    arrays: tuple[Any, ...]
+    scalars: Any
+
+    def __call__(self, arguments: Sequence[Array]) -> list[Array]:
+        return self.code.run([*arguments, *self.arrays], self.scalars)
+
+
+def _real(shapes: Sequence[tuple[int, ...]]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
+
+
+def _derivative_key(closed: Any, count: int) -> Hashable:
+    """Custom derivative rules are closures that cannot be compared, so compare what they trace to."""
+
+    def derivative(*inputs: Array) -> Any:
+        return jax.jvp(lambda *head: jaxpr_as_fun(closed)(*head, *inputs[count:]), inputs[:count], inputs[:count])
+
+    traced = jax.make_jaxpr(derivative)(*_real([aval.shape for aval in closed.in_avals]))
+    known = {id(constant) for constant in closed.consts}
+    read_by_rules = tuple(_digest(constant) for constant in traced.consts if id(constant) not in known)
+    return _Fingerprinter().of_jaxpr(traced.jaxpr, [*traced.jaxpr.constvars, *traced.jaxpr.invars]), read_by_rules
+
+
+def trace(
+    function: Callable[[list[Array], list[Array]], list[Array]],
+    argument_shapes: Sequence[tuple[int, ...]],
+    data_shapes: Sequence[tuple[int, ...]] = (),
+    load: Callable[[int], Any] = NotImplemented,
+) -> Program:
+    """Trace ``function(arguments, data)`` on float64 arrays of these shapes, and bind its data.
+
+    ``load(i)`` supplies data array i. It is called only for those that the outputs depend on.
+    """
+    # The new lambda defeats JAX's own cache of traces.
+    closed = jax.make_jaxpr(lambda arguments, data: function(arguments, data))(
+        _real(argument_shapes), _real(data_shapes)
+    )
+    jaxpr, count = closed.jaxpr, len(argument_shapes)
+    positions = {variable: index for index, variable in enumerate(jaxpr.invars[count:])}
+    data = [variable for variable in _needed_variables(jaxpr, jaxpr.outvars) if variable in positions]
+    inputs = [*jaxpr.invars[:count], *jaxpr.constvars, *data]
+
+    fingerprinter = _Fingerprinter()
+    key = fingerprinter.of_jaxpr(jaxpr, inputs, with_numbers=False)
+    if fingerprinter.saw_custom_rule:
+        key = key, _derivative_key(closed, count)
+
+    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
+    scalars = np.array([atom.val for atom in atoms if _is_real_literal(atom)], dtype=float)  # pyright: ignore
+    arrays = (*closed.consts, *(load(positions[variable]) for variable in data))
+    return Program(_Code(jaxpr, inputs, key), arrays, scalars)

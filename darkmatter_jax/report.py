@@ -1,0 +1,82 @@
+"""Lay out a title, tables and notes as plain text or HTML. Users' names stay text in both."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+
+from darkmatter_jax.numerics.status import Status, is_traced
+
+_WIDTH = 88
+
+
+class Table(NamedTuple):
+    """Rows that start with a label and go on with numbers."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    def render(self, style: str) -> str:
+        from tabulate import tabulate  # slow to import, and only printing needs it
+
+        cells = [[str(label), *map(number, values)] for label, *values in self.rows]
+        alignment = ["left", *["right"] * (len(cells[0]) - 1)]
+        return tabulate(cells, self.headers, style, disable_numparse=True, colalign=alignment)
+
+
+class Report(NamedTuple):
+    """A title, followed by tables and paragraphs."""
+
+    title: str
+    parts: Sequence[Table | str]
+
+    def text(self) -> str:
+        parts = (part.render("simple") if isinstance(part, Table) else _wrap(part) for part in self.parts)
+        return "\n\n".join([self.title, *parts])
+
+    def html(self) -> str:
+        parts = (part.render("html") if isinstance(part, Table) else _tag("p", part) for part in self.parts)
+        return "\n".join([_tag("h4", self.title), *parts])
+
+
+def _wrap(paragraph: str) -> str:
+    return textwrap.fill(paragraph, _WIDTH, break_on_hyphens=False)
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{html.escape(text)}</{name}>"
+
+
+def number(value: Any) -> str:
+    """Four significant digits, and whole numbers with separators from a thousand up."""
+    value = float(value)
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def failure(title: str, status: Any) -> Report:
+    """What a lane that failed prints in place of its numbers."""
+    code = Status(int(status))
+    return Report(title, [f"No result ({code.name}). {code.explanation}"])
+
+
+class Printable(eqx.Module):
+    """A result that prints as a report. A batch of results, or a traced one, prints as its fields."""
+
+    def report(self) -> Report:
+        """The tables and notes that ``print`` shows."""
+        raise NotImplementedError
+
+    def _scalar(self) -> Any:
+        """A field that has no axes unless the result is a batch."""
+        return getattr(self, "status")  # noqa: B009
+
+    def _is_single(self) -> bool:
+        return not is_traced(self) and getattr(self._scalar(), "shape", None) == ()
+
+    def __repr__(self) -> str:
+        return self.report().text() if self._is_single() else eqx.tree_pformat(self)
+
+    def _repr_html_(self) -> str | None:
+        return self.report().html() if self._is_single() else None
