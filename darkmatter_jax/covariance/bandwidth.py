@@ -1,0 +1,61 @@
+"""Bandwidths chosen from the data.
+
+A prewhitened series has lost its first row. Shapes cannot depend on that choice under ``jit``, so the row stays
+as zeros and ``skipped`` is 1.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from darkmatter_jax.covariance.kernels import Kernel, padded_length
+
+
+def ratio_or_zero(numerator: Array, denominator: Array) -> Array:
+    """A ratio in which a constant column, with its 0/0, counts for nothing."""
+    usable = denominator != 0
+    return jnp.where(usable, numerator / jnp.where(usable, denominator, 1), 0)
+
+
+def _from_alpha(alpha: Array, rows: Array | int, kernel: Kernel) -> Array:
+    return kernel.scale * jnp.maximum(alpha * rows, 1e-100) ** (1 / (2 * kernel.order + 1))
+
+
+def andrews(series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel) -> Array:
+    """Andrews' (1991) plug-in, from an AR(1) with an intercept for each row of a (k, n) series."""
+    pairs = series.shape[1] - 1 - skipped
+    first, last = jnp.where(skipped, series[:, 1], series[:, 0]), series[:, -1]
+    total, squares = series.sum(axis=1), jnp.sum(series**2, axis=1)
+    past, present = total - last, total - first
+    past_squares = squares - last**2 - past**2 / pairs
+    present_squares = squares - first**2 - present**2 / pairs
+    cross = jnp.sum(series[:, 1:] * series[:, :-1], axis=1) - past * present / pairs
+
+    root = ratio_or_zero(cross, past_squares)
+    variance = present_squares - root * cross
+    if column_weights is None:
+        importance = ratio_or_zero(variance, squares) ** 2
+    else:
+        importance = column_weights * ratio_or_zero(variance, jnp.max(squares)) ** 2
+    level = ratio_or_zero(importance, (1 - root) ** 4)
+    curvature = ratio_or_zero(4 * root**2, (1 - root) ** 4 if kernel.order == 2 else (1 - root**2) ** 2)
+    return _from_alpha(ratio_or_zero(level @ curvature, level.sum()), pairs + 1, kernel)
+
+
+def newey_west(series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel) -> Array:
+    """Newey and West's (1994) plug-in, from the first autocovariances of a weighted sum of the series."""
+    rows = series.shape[1]
+    if column_weights is None:
+        squares = jnp.sum(series**2, axis=1)
+        column_weights = jnp.where(squares > 0, squares, 1) ** -0.5
+    plain, filtered = (math.floor(constant * (rows / 100) ** kernel.pilot_rate) for constant in (4, 3))
+    length, lags = padded_length(rows + plain + 1), jnp.arange(plain + 1)
+    spectrum = jnp.fft.rfft(column_weights @ series, length)
+    autocovariances = jnp.fft.irfft(spectrum.real**2 + spectrum.imag**2, length)[: plain + 1]
+    autocovariances = jnp.where(lags <= jnp.where(skipped, filtered, plain), autocovariances, 0)
+    level = 2 * autocovariances.sum() - autocovariances[0]
+    return _from_alpha(ratio_or_zero(2 * lags**kernel.order @ autocovariances, level) ** 2, rows, kernel)
+
+
+RULES = {"andrews": andrews, "newey-west": newey_west}

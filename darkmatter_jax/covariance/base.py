@@ -1,0 +1,164 @@
+"""What every covariance estimator takes and gives, and the simplest of them."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.inputs.checks import dependent_columns, listing, require_choice, require_flag
+from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
+from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
+from darkmatter_jax.report import Printable, Report, Table, failure, number
+
+PREWHITENING = ("no", "diagonal", "full")
+
+
+class LongRunCovariance(Printable):
+    """An estimate of S, the covariance of √n times the mean of a series.
+
+    Attributes:
+        matrix: S, of shape (k, k).
+        bandwidth: The kernel's bandwidth, or 0 without a kernel.
+        df: The estimate's equivalent degrees of freedom ν, which p-values allow for.
+        prewhitening: The VAR(1) filter that was used: 0 for none, 1 for a diagonal one, 2 for a full one.
+        capped: Whether the filter's largest root was cut back to 1 − 1/n.
+        definite: Whether the columns are linearly independent, so that S can be inverted.
+        status: ``Status.OK``, or why the matrix is NaN.
+        names: The columns' names.
+    """
+
+    matrix: Array
+    bandwidth: Array
+    df: Array
+    prewhitening: Array
+    capped: Array
+    definite: Array
+    status: Array
+    names: tuple[str, ...] = eqx.field(static=True)
+    method: str = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls,
+        matrix: Array,
+        method: str,
+        names: tuple[str, ...],
+        df: Any,
+        *,
+        bandwidth: Any = 0.0,
+        prewhitening: Any = 0,
+        capped: Any = False,
+        definite: Any = True,
+        valid: Any = True,
+    ) -> "LongRunCovariance":
+        """Complete an estimate with its rank and status."""
+        matrix = (matrix + matrix.T) / 2
+        status = first_failure(
+            (jnp.logical_not(valid), Status.INVALID_INPUT), (~jnp.isfinite(matrix).all(), Status.NOT_FINITE)
+        )
+        return cls(
+            matrix=nan_unless(status == Status.OK, matrix),
+            bandwidth=jnp.asarray(bandwidth, float),
+            df=jnp.asarray(df, float),
+            prewhitening=jnp.asarray(prewhitening, jnp.int32),
+            capped=jnp.asarray(capped),
+            definite=definite & is_definite(matrix, whitener(matrix)),
+            status=status,
+            names=names,
+            method=method,
+        )
+
+    @property
+    def conventions(self) -> str:
+        """How the estimate was made, in words."""
+        text = self.method.format(
+            bandwidth=number(self.bandwidth), prewhitening=PREWHITENING[int(self.prewhitening)], clusters=self.df + 1
+        )
+        warning = " The filter's largest root was capped at 1 - 1/n: the moments may not be stationary."
+        return f"Covariance: {text}." + (warning if self.capped else "")
+
+    def report(self) -> Report:
+        if self.status != Status.OK:
+            return failure("Long-run covariance", self.status)
+        return Report("Long-run covariance", [matrix_table(self.matrix, self.names, self.names), self.conventions])
+
+
+def matrix_table(matrix: Array, rows: Sequence[str], columns: Sequence[str], corner: str = "") -> Table:
+    """A matrix with its row and column names."""
+    return Table([corner, *columns], [[name, *row] for name, row in zip(rows, np.asarray(matrix), strict=True)])
+
+
+class Covariance(eqx.Module):
+    """An estimator of the long-run covariance: ``HAC``, ``Robust`` or ``Clustered``."""
+
+    center: eqx.AbstractVar[bool]
+
+    @abc.abstractmethod
+    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
+        """The estimate for a (k, n) series, inside compiled code."""
+
+    def check_shape(self, rows: int, columns: int) -> None:
+        """Refuse a series that these options do not fit."""
+
+    def explain_singular(self, matrix: np.ndarray, names: Sequence[str]) -> str:
+        """Why the estimate for this (n, k) matrix cannot be inverted."""
+        return explain_redundant(matrix - matrix[0] if self.center else matrix, names, center=self.center)
+
+    def deviations(self, series: Array) -> Array:
+        """The series less its mean, if this estimator centres."""
+        if not self.center:
+            return series
+        # Shifting first makes a constant column exactly zero, not rounding error that would pass for data.
+        shifted = series - series[:, :1]
+        return shifted - shifted.mean(axis=1, keepdims=True)
+
+    @property
+    def centring(self) -> str:
+        return "centred" if self.center else "not centred"
+
+
+def explain_redundant(matrix: np.ndarray, names: Sequence[str], *, center: bool) -> str:
+    """Name the columns of an (n, k) matrix that are constant or linearly dependent."""
+    if flat := [name for name, varies in zip(names, matrix.any(axis=0), strict=True) if not varies]:
+        return (
+            f"Moments {listing(flat)} are redundant: they have the same value in every row. Drop them, or check "
+            "that the sample holds the events that they describe."
+        )
+    deviations = matrix - matrix.mean(axis=0) if center else matrix
+    if culprits := dependent_columns(deviations, names, 10 * SMALLEST_EIGENVALUE**0.5):
+        return f"Moments {listing(culprits)} are redundant: one is a linear combination of the others. Drop one."
+    return (
+        "The long-run covariance is singular, though no moment is redundant within a period. Drop any moment that "
+        "is a lag or a difference of others, or use a smaller bandwidth."
+    )
+
+
+def require_covariance(covariance: Any, rows: int, columns: int) -> None:
+    """Refuse anything but a covariance object that fits a series of this shape."""
+    if not isinstance(covariance, Covariance):
+        if isinstance(covariance, str):
+            require_choice("covariance", covariance, ["HAC()", "Robust()", "Clustered(groups)"])
+        raise TypeError(f"`covariance` must be dm.HAC(), dm.Robust() or dm.Clustered(groups), but is {covariance!r}.")
+    covariance.check_shape(rows, columns)
+
+
+class Robust(Covariance):
+    """For rows that are uncorrelated, though perhaps heteroskedastic: S is the mean of the rows' outer products.
+
+    Args:
+        center: Whether to subtract the columns' means first.
+    """
+
+    center: bool = eqx.field(static=True)
+
+    def __init__(self, center: bool = True) -> None:
+        self.center = require_flag("center", center)
+
+    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
+        deviations, rows = self.deviations(series), series.shape[1]
+        method = f"robust (uncorrelated rows), {self.centring}"
+        return LongRunCovariance.of(deviations @ deviations.T / rows, method, names, df=rows - 1)

@@ -1,0 +1,76 @@
+"""The covariance of rows that are correlated within groups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
+from darkmatter_jax.inputs.checks import require_flag
+from darkmatter_jax.numerics.status import is_traced
+
+
+def _codes(groups: Any) -> Any:
+    """Labels of any type as 0, 1, 2, …. A traced label that is missing becomes −1."""
+    if np.ndim(groups) != 1:
+        raise ValueError(f"`groups` must hold one label per row, but has shape {np.shape(groups)}.")
+    if is_traced(groups):
+        return jnp.where(jnp.isnan(groups), -1, jnp.unique(groups, return_inverse=True, size=len(groups))[1])
+    labels = np.asarray(groups, dtype=object if isinstance(groups, list | tuple) else None)
+    if labels.dtype == object:
+        missing = np.array([label is None or str(label != label) != "False" for label in labels])
+        labels = labels.astype(str)
+    else:
+        missing = labels != labels
+    if missing.any():
+        raise ValueError(f"`groups` has a missing label in row {np.argmax(missing)}. Label that row or drop it.")
+    return np.unique(labels, return_inverse=True)[1]
+
+
+class Clustered(Covariance):
+    """For rows that are correlated within a group and independent between groups.
+
+    Args:
+        groups: One label per row of the moments, in the same order: numbers, text or dates.
+        center: Whether to subtract the columns' means first.
+    """
+
+    codes: Any
+    center: bool = eqx.field(static=True)
+
+    def __init__(self, groups: Any, center: bool = True) -> None:
+        self.codes, self.center = _codes(groups), require_flag("center", center)
+        if not is_traced(self.codes) and not self.codes.any():
+            raise ValueError("`groups` has only one cluster, which leaves no variation to measure. Use finer groups.")
+
+    @property
+    def count(self) -> Array:
+        """The number of clusters."""
+        return jnp.max(self.codes) + 1
+
+    def check_shape(self, rows: int, columns: int) -> None:
+        if len(self.codes) != rows:
+            raise ValueError(
+                f"`groups` has {len(self.codes)} labels, but the moments have {rows} rows. Give one label per row."
+            )
+
+    def explain_singular(self, matrix: np.ndarray, names: Sequence[str]) -> str:
+        if (count := self.codes.max() + 1) < len(names) + self.center:
+            return f"{count} clusters are too few for {len(names)} moments. Use more clusters or fewer moments."
+        sums = np.zeros((count, len(names)))
+        np.add.at(sums, self.codes, matrix - matrix.mean(axis=0) if self.center else matrix)
+        return super().explain_singular(sums, names)
+
+    def sums(self, series: Array) -> Array:
+        """The sums of a (k, n) series by cluster. Zeros fill it to (k, n), so that no shape depends on the labels."""
+        return jax.ops.segment_sum(series.T, self.codes, num_segments=len(self.codes)).T
+
+    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
+        sums = self.sums(self.deviations(series))
+        method = f"clustered ({{clusters:.0f}} clusters), {self.centring}"
+        valid = (jnp.min(self.codes) >= 0) & (self.count > 1)
+        return LongRunCovariance.of(sums @ sums.T / series.shape[1], method, names, df=self.count - 1, valid=valid)

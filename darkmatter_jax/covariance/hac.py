@@ -1,0 +1,143 @@
+"""The covariance of rows that are serially correlated."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.covariance.bandwidth import RULES
+from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
+from darkmatter_jax.covariance.kernels import KERNELS, weighted_autocovariances
+from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter
+from darkmatter_jax.inputs.arrays import as_real
+from darkmatter_jax.inputs.checks import require, require_choice, require_flag
+from darkmatter_jax.numerics.linalg import inverse
+
+_FEWEST_ROWS_FOR_A_RULE = 5
+
+
+def _is_bandwidth(value: Any) -> Any:
+    return (value > 0) & (value < np.inf)
+
+
+def _are_weights(values: Any) -> Any:
+    return ((values >= 0) & (values < np.inf)).all() & (values > 0).any()
+
+
+class HAC(Covariance):
+    """For serially correlated rows: a kernel-weighted sum of autocovariances, usually after prewhitening.
+
+    Args:
+        kernel: ``"quadratic-spectral"``, ``"bartlett"`` or ``"parzen"``. The default is the first, or Bartlett
+            when ``lags`` is given.
+        bandwidth: ``"andrews"`` (the default), ``"newey-west"``, or a positive number, which is never rounded.
+        lags: In place of ``bandwidth``, the last lag with any weight. ``HAC(lags=L)`` is Newey-West with L lags.
+        prewhiten: True for a full VAR(1) filter, False for none, or ``"bic"`` to let BIC choose among none, a
+            diagonal one and a full one. The default is ``"bic"`` with an automatic bandwidth and False otherwise.
+        center: Whether to subtract the columns' means first.
+        column_weights: The weight of each raw column in an automatic bandwidth. By default the columns are
+            standardised instead, so that units do not matter.
+    """
+
+    kernel: str = eqx.field(static=True)
+    rule: str | None = eqx.field(static=True)
+    bandwidth: Any
+    prewhiten: bool | str = eqx.field(static=True)
+    center: bool = eqx.field(static=True)
+    column_weights: Any
+
+    def __init__(
+        self,
+        kernel: str | None = None,
+        bandwidth: Any = None,
+        *,
+        lags: Any = None,
+        prewhiten: bool | str | None = None,
+        center: bool = True,
+        column_weights: Any = None,
+    ) -> None:
+        self.kernel = kernel if kernel is not None else "quadratic-spectral" if lags is None else "bartlett"
+        require_choice("kernel", self.kernel, KERNELS)
+        if lags is not None:
+            if bandwidth is not None or self.kernel == "quadratic-spectral":
+                raise ValueError("Give `lags` with the Bartlett or Parzen kernel, or give `bandwidth`, but not both.")
+            bandwidth = as_real(lags, "`lags`") + 1
+            require((bandwidth >= 1) & (bandwidth % 1 == 0), f"`lags` must be a whole number from 0, but is {lags}.")
+
+        if bandwidth is None or isinstance(bandwidth, str):
+            self.rule, self.bandwidth = "andrews" if bandwidth is None else bandwidth, None
+            require_choice("bandwidth", self.rule, RULES)
+        else:
+            self.rule, self.bandwidth = None, as_real(bandwidth, "`bandwidth`")
+            valid = self.bandwidth.ndim == 0 and _is_bandwidth(self.bandwidth)
+            require(valid, f"`bandwidth` must be one positive number or the name of a rule, but is {bandwidth}.")
+
+        if prewhiten is None:
+            prewhiten = False if self.rule is None else "bic"
+        require_choice("prewhiten option", prewhiten, ("bic", True, False))
+        self.prewhiten, self.center = prewhiten, require_flag("center", center)
+
+        self.column_weights = None if column_weights is None else as_real(column_weights, "`column_weights`")
+        if self.column_weights is not None:
+            require(self.rule is not None, "`column_weights` only affect an automatic bandwidth. Drop one of the two.")
+            require(_are_weights(self.column_weights), "`column_weights` must be finite, not negative, and not all 0.")
+
+    def check_shape(self, rows: int, columns: int) -> None:
+        if self.column_weights is not None and self.column_weights.shape != (columns,):
+            raise ValueError(f"`column_weights` has shape {self.column_weights.shape}. Give one for each of {columns}.")
+        least = max(_FEWEST_ROWS_FOR_A_RULE if self.rule else 2, 2 * columns + 1 if self.prewhiten in (True,) else 0)
+        if rows < least:
+            raise ValueError(
+                f"{rows} rows are too few to fit this HAC estimator to {columns} moments; it needs {least}. Use more "
+                "data, a fixed bandwidth with prewhiten=False, or dm.Robust()."
+            )
+
+    def filtered(self, series: Array) -> tuple[Filter, Array]:
+        """The filter fitted to the standardised deviations of a (k, n) series, and the scale of each column."""
+        deviations = self.deviations(series)
+        squares = jnp.mean(deviations**2, axis=1)
+        scales = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+        standard = deviations / scales[:, None]
+        if self.prewhiten:
+            return fit_filter(standard, choose=self.prewhiten == "bic"), scales
+        size = len(series)
+        return Filter(jnp.zeros((size, size)), standard, jnp.int32(NONE), jnp.array(False), jnp.array(True)), scales
+
+    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
+        (size, rows), kernel = series.shape, KERNELS[self.kernel]
+        fitted, scales = self.filtered(series)
+        residuals = fitted.residuals
+
+        if self.rule is None:
+            bandwidth, valid = self.bandwidth, _is_bandwidth(self.bandwidth)
+        else:
+            columns = residuals if self.column_weights is None else residuals * scales[:, None]
+            bandwidth = RULES[self.rule](columns, self.column_weights, jnp.int32(fitted.form != NONE), kernel)
+            valid = self.column_weights is None or _are_weights(self.column_weights)
+
+        if self.prewhiten:
+            # Recolouring the rows, and not their covariance, keeps the digits of nearly collinear columns.
+            residuals = inverse(jnp.eye(size) - fitted.matrix) @ residuals
+        weights = kernel.weight(jnp.arange(rows) / bandwidth)
+        return LongRunCovariance.of(
+            weighted_autocovariances(residuals, weights) * jnp.outer(scales, scales) / rows,
+            self._method,
+            names,
+            df=rows / (2 * weights @ weights - 1),
+            bandwidth=bandwidth,
+            prewhitening=fitted.form,
+            capped=fitted.capped,
+            definite=fitted.definite,
+            valid=valid,
+        )
+
+    @property
+    def _method(self) -> str:
+        rule = f" ({self.rule.title()})" if self.rule else ""
+        choice = " (chosen by BIC)" if self.prewhiten == "bic" else ""
+        return (
+            f"HAC, {self.kernel} kernel, bandwidth {{bandwidth}}{rule}, {{prewhitening}} prewhitening{choice}, "
+            f"{self.centring}"
+        )

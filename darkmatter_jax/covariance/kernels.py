@@ -1,0 +1,57 @@
+"""Lag windows, and the sum of autocovariances that they weight."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Kernel(NamedTuple):
+    """A lag window with the constants of its optimal bandwidth, ``scale * (alpha * n) ** (1 / (2 * order + 1))``."""
+
+    weight: Callable[[Array], Array]
+    order: int
+    scale: float
+    pilot_rate: float  # Newey and West's pilot lags grow as n to this power
+
+
+def _bartlett(x: Array) -> Array:
+    return jnp.maximum(1 - x, 0)
+
+
+def _parzen(x: Array) -> Array:
+    return jnp.where(x <= 0.5, 1 - 6 * x**2 + 6 * x**3, 2 * _bartlett(x) ** 3)
+
+
+def _quadratic_spectral(x: Array) -> Array:
+    z = 6 * np.pi / 5 * x
+    # The closed form cancels near zero.
+    near, far = jnp.minimum(z, 0.1) ** 2, jnp.maximum(z, 0.1)
+    series = 1 - near / 10 + near**2 / 280 - near**3 / 15120 + near**4 / 1330560
+    return jnp.where(z < 0.1, series, 3 * (jnp.sin(far) / far - jnp.cos(far)) / far**2)
+
+
+KERNELS = {
+    "quadratic-spectral": Kernel(_quadratic_spectral, 2, 1.3221, 2 / 25),
+    "bartlett": Kernel(_bartlett, 1, 1.1447, 2 / 9),
+    "parzen": Kernel(_parzen, 2, 2.6614, 4 / 25),
+}
+
+
+def padded_length(least: int) -> int:
+    """A length of at least ``least`` with no prime factor above 5, at which a Fourier transform is quick."""
+    return min(odd << max((-(-least // odd) - 1).bit_length(), 1) for odd in (1, 3, 5, 9, 15, 25, 27, 45))
+
+
+def weighted_autocovariances(series: Array, weights: Array) -> Array:
+    """Σ over rows s and t of ``weights[|s − t|] x_s x_t'`` for a (k, n) series, in O(n log n) time."""
+    rows = series.shape[1]
+    length = padded_length(2 * rows - 1)
+    # By Parseval's identity, this is the periodogram summed against the transform of the lag window. The half
+    # spectrum stands for both halves, except at its two ends.
+    window = 2 * jnp.fft.rfft(weights, length).real - weights[0]
+    window = window * jnp.where(jnp.arange(len(window)) % (length // 2) == 0, 1, 2) / length
+    spectrum = jnp.fft.rfft(series, length)
+    return (spectrum.real * window) @ spectrum.real.T + (spectrum.imag * window) @ spectrum.imag.T

@@ -1,0 +1,38 @@
+"""The long-run covariance of a matrix that the user brings."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, require_covariance
+from darkmatter_jax.covariance.hac import HAC
+from darkmatter_jax.inputs.checks import require_rows
+from darkmatter_jax.inputs.matrix import as_series, require_finite_matrix
+from darkmatter_jax.numerics.status import Status, has_failed
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _estimate(matrix: Array, covariance: Covariance, names: tuple[str, ...]) -> LongRunCovariance:
+    return covariance.estimate(matrix.T, names)
+
+
+def long_run_covariance(g: Any, covariance: Covariance = HAC()) -> LongRunCovariance:
+    """Estimate S, the covariance of √n times the mean of the rows of ``g``.
+
+    Args:
+        g: An (n, k) array, a frame or a dict of columns, oldest row first.
+        covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``.
+    """
+    matrix, names = as_series(g)
+    require_rows(*matrix.shape, least=max(len(names), 2))
+    require_covariance(covariance, *matrix.shape)
+    result = _estimate(matrix, covariance, names)
+    if has_failed(result):
+        require_finite_matrix(matrix, names, g)
+        if isinstance(covariance, HAC) and covariance.prewhiten in (True,):
+            raise ValueError(f"{covariance.explain_singular(np.asarray(matrix), names)} Or leave `prewhiten` unset.")
+        raise ValueError(f"The covariance overflows. Rescale the columns. {Status.NOT_FINITE.explanation}")
+    return result

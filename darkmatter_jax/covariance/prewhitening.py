@@ -1,0 +1,94 @@
+"""The VAR(1) filter of Andrews and Monahan (1992), with its form chosen by BIC."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from darkmatter_jax.covariance.bandwidth import ratio_or_zero
+from darkmatter_jax.numerics.linalg import is_definite, whitener
+
+NONE, DIAGONAL, FULL = range(3)
+# The norm of A to the power 2^48 gives the spectral radius to about 1e-13.
+_SQUARINGS = 48
+
+
+class Filter(NamedTuple):
+    """A fitted filter u_t = A u_{t−1} + v_t."""
+
+    matrix: Array
+    residuals: Array  # (k, n); the first row in time is zero unless the form is NONE
+    form: Array
+    capped: Array
+    definite: Array  # whether the series' columns are linearly independent
+
+
+def _square(count: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Advance the bound ‖A^N‖^(1/N) on the spectral radius from N = 2^(count − 1) to 2^count, in logs."""
+    power, log_bound = state
+    norm = jnp.sqrt(jnp.maximum(jnp.sum(power**2), 1e-300))
+    return (power / norm) @ (power / norm), log_bound + jnp.log(norm) * 0.5**count
+
+
+@jax.custom_jvp
+def _log_radius_above(matrix: Array, log_cap: Array) -> Array:
+    """How far the log spectral radius exceeds the cap, or 0. Squaring stands in for ``eigvals``, which GPUs lack."""
+
+    def undecided(search: tuple[Array, tuple[Array, Array]]) -> Array:
+        count, (_, log_bound) = search
+        return (count == 0) | ((count < _SQUARINGS) & (log_bound > log_cap))
+
+    start = jnp.int32(0), (matrix, jnp.zeros(()))
+    _, (_, log_bound) = lax.while_loop(undecided, lambda search: (search[0] + 1, _square(*search)), start)
+    return jnp.maximum(log_bound - log_cap, 0)
+
+
+@_log_radius_above.defjvp
+def _log_radius_above_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    excess = _log_radius_above(*primals)
+    matrix = jnp.where(excess > 0, primals[0], jnp.eye(len(primals[0])))
+    # A loop that stops early has no reverse derivative, so this one runs to the end.
+    _, change = jax.jvp(lambda a: lax.fori_loop(0, _SQUARINGS, _square, (a, jnp.zeros(())))[1], [matrix], [tangents[0]])
+    return excess, jnp.where(excess > 0, change, 0)
+
+
+def _form_by_bic(residual_products: Array, pairs: int, definite: Array) -> Array:
+    """The best of NONE, DIAGONAL and FULL, given the residual cross products that each leaves."""
+    size = residual_products.shape[-1]
+    penalties = jnp.log(pairs) * jnp.array([0, size, size**2])
+    log_determinants = -2 * jnp.log(jax.vmap(lambda products: jnp.diag(whitener(products)))(residual_products)).sum(1)
+    criteria = pairs * log_determinants + penalties
+    # With too few rows the full filter's residuals are singular by construction.
+    eligible = jnp.isfinite(criteria) & jnp.array([True, True, pairs > 2 * size + 1])
+    # Dependent columns have no determinant to compare, but each can still be filtered alone.
+    variances = jnp.diagonal(residual_products[:FULL], axis1=1, axis2=2)
+    alone = pairs * jnp.log(jnp.where(variances[NONE] > 0, variances, 1)).sum(axis=1) + penalties[:FULL]
+    return jnp.where(definite, jnp.argmin(jnp.where(eligible, criteria, jnp.inf)), jnp.argmin(alone))
+
+
+def fit_filter(series: Array, *, choose: bool) -> Filter:
+    """Fit the filter to a standardised (k, n) series by least squares: the full one, or the one that BIC prefers."""
+    rows = series.shape[1]
+    lagged = jnp.pad(series[:, :-1], ((0, 0), (1, 0)))
+    past, cross = lagged @ lagged.T, series @ lagged.T
+    white = whitener(past)
+    definite = is_definite(past, white)
+    explained = cross @ white.T
+    matrix, form = explained @ white, jnp.int32(FULL)
+
+    if choose:
+        present = past + jnp.outer(series[:, -1], series[:, -1]) - jnp.outer(series[:, 0], series[:, 0])
+        roots = ratio_or_zero(jnp.diag(cross), jnp.diag(past))
+        after_diagonal = present - cross * roots - (cross * roots).T + past * jnp.outer(roots, roots)
+        products = jnp.stack([present, after_diagonal, present - explained @ explained.T])
+        form = _form_by_bic(lax.stop_gradient(products), rows - 1, definite).astype(jnp.int32)
+        matrix = jnp.where(form == FULL, matrix, jnp.diag(jnp.where(form == DIAGONAL, roots, 0)))
+
+    # The customary cap of 0.97 would understate the covariance of interest rates and price ratios many times over.
+    excess = _log_radius_above(matrix, jnp.log1p(jnp.asarray(-1 / rows)))
+    matrix = matrix * jnp.exp(-excess)
+    residuals = jnp.where((jnp.arange(rows) > 0) | (form == NONE), series - matrix @ lagged, 0)
+    # Columns that differ only in the last row are independent, though no full filter can be fitted to them.
+    whole = past + jnp.outer(series[:, -1], series[:, -1])
+    return Filter(matrix, residuals, form, excess > 0, is_definite(whole, whitener(whole)) if choose else definite)
