@@ -1,0 +1,50 @@
+"""How fragile is an asset pricing model? The dark matter measure of Chen, Dou and Kogan, on JAX.
+
+Importing the package turns on JAX's 64-bit mode. It starts no backend and changes nothing else.
+"""
+
+import jax
+
+jax.config.update("jax_enable_x64", True)
+
+from darkmatter_jax import limits, models
+from darkmatter_jax.covariance import HAC, Clustered, LongRunCovariance, Robust, long_run_covariance
+from darkmatter_jax.hypothesis import HypothesisTest
+from darkmatter_jax.inputs.model import Model
+from darkmatter_jax.measure import (
+    Fragility,
+    FragilityInterval,
+    Information,
+    fragility,
+    fragility_from_information,
+    fragility_interval,
+    information,
+    population_fragility,
+)
+from darkmatter_jax.numerics.status import EstimationError, Status
+from darkmatter_jax.tilting import Tilt, log_likelihood, tilt
+
+__all__ = [
+    "HAC",
+    "Clustered",
+    "EstimationError",
+    "Fragility",
+    "FragilityInterval",
+    "HypothesisTest",
+    "Information",
+    "LongRunCovariance",
+    "Model",
+    "Robust",
+    "Status",
+    "Tilt",
+    "fragility",
+    "fragility_from_information",
+    "fragility_interval",
+    "information",
+    "limits",
+    "log_likelihood",
+    "long_run_covariance",
+    "models",
+    "population_fragility",
+    "tilt",
+]

@@ -1,0 +1,1 @@
+FragilityInterval = fragility_interval = None

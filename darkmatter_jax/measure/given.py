@@ -1,0 +1,129 @@
+"""Fragility from two information matrices that the user brings."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.inputs.arrays import as_real, is_frame, row_labels
+from darkmatter_jax.inputs.checks import dependent_columns, listing, require, require_64_bit, require_choice
+from darkmatter_jax.inputs.moments import Signature
+from darkmatter_jax.inputs.parameters import Layout, Params, flatten
+from darkmatter_jax.measure.feature import Feature, explain_feature, feature_jacobian, trace_feature
+from darkmatter_jax.measure.information import Information
+from darkmatter_jax.measure.result import Fragility
+from darkmatter_jax.measure.spectrum import Roots, compare
+from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
+from darkmatter_jax.numerics.status import Status, first_failure, has_failed
+from darkmatter_jax.numerics.tracing import Program
+
+# Room for matrices that were stored with only seven digits.
+_ROUNDING = 1e-6
+
+
+def _labelled(given: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
+    """A square matrix, and its parameters' names if it has any."""
+    if isinstance(given, Information):
+        return given.matrix, given.names
+    names = None
+    if is_frame(given) and not all(isinstance(column, int) for column in given.columns):
+        names = tuple(map(str, given.columns))
+        if (labels := row_labels(given)) is not None and set(labels) == set(given.columns):
+            given = given.loc[list(given.columns)]
+    matrix = as_real(given, f"`{name}`")
+    matrix = matrix.reshape(1, 1) if matrix.size == 1 else matrix
+    if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
+        raise ValueError(f"`{name}` must be a square information matrix, but has shape {matrix.shape}.")
+    return matrix, names
+
+
+def _leading(matrix: Any, names: tuple[str, ...] | None, first: tuple[str, ...] | None) -> Any:
+    """The matrix with the named parameters first, if both sides have names."""
+    if names is None or first is None:
+        return matrix
+    for name in first:
+        require_choice("parameter", name, names)
+    order = np.array([names.index(name) for name in dict.fromkeys(first + names)])
+    return matrix[order][:, order]
+
+
+def _is_symmetric(matrix: Any) -> Any:
+    return ((matrix - matrix.T) ** 2 <= _ROUNDING**2 * abs(matrix.diagonal() * matrix.diagonal()[:, None])).all()
+
+
+@jax.jit(static_argnums=3)
+def _compare(baseline: Array, full: Array, feature: Program | None, signature: Signature, values: Array) -> Fragility:
+    size = len(baseline)
+    # With the nuisance parameters first, the last block of the Cholesky factor is the root of I_Q(θ|ψ).
+    full = jnp.roll(full, -size, axis=(0, 1))
+    baseline_white, full_white = whitener(baseline), whitener(full)
+    roots = Roots(baseline_white @ baseline, (full_white @ full)[-size:, -size:], jnp.int32(Status.OK))
+    status = first_failure(
+        (~(jnp.isfinite(baseline).all() & jnp.isfinite(full).all()), Status.NOT_FINITE),
+        (~(_is_symmetric(baseline) & _is_symmetric(full)), Status.INVALID_INPUT),
+        (~(is_definite(baseline, baseline_white) & is_definite(full, full_white)), Status.NOT_IDENTIFIED),
+        (compare(roots, None).eigenvalues[-1] < 1 - _ROUNDING, Status.INVALID_INPUT),
+    )
+    spectrum = compare(roots, feature_jacobian(feature, signature, values))
+    of_feature = feature is not None
+    return Fragility.of(roots, spectrum, signature, of_feature=of_feature, status=status, by_restriction=jnp.zeros(0))
+
+
+def _explain_matrices(baseline: np.ndarray, full: np.ndarray, names: tuple[str, ...]) -> str:
+    names += tuple(f"nuisance[{index}]" for index in range(len(full) - len(names)))
+    for name, matrix in (("baseline", baseline), ("full", full)):
+        if not np.isfinite(matrix).all():
+            return f"`{name}` has a missing or infinite entry. Check how it was computed."
+        if not _is_symmetric(matrix):
+            return f"`{name}` is not symmetric. Give an information matrix such as G'S⁻¹G."
+        scales = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
+        matrix = matrix / scales / scales[:, None]
+        if np.linalg.eigvalsh(matrix)[0] < -_ROUNDING:
+            return f"`{name}` is not positive definite. If it is the Hessian of a log-likelihood, change its sign."
+        if culprits := dependent_columns(matrix, names[: len(matrix)], 10 * SMALLEST_EIGENVALUE):
+            return (
+                f"`{name}` is singular: it cannot identify {listing(culprits)}. Leave nuisance parameters out of "
+                "`baseline` and put them last in `full`; leave fixed ones out of both."
+            )
+    return (
+        "`full` holds less information than `baseline` in some direction, which nested models cannot. Check that the "
+        "two are not swapped, are not covariance matrices, are both per observation, and share one estimate of S."
+    )
+
+
+def fragility_from_information(
+    baseline: Any, full: Any, params: Params | None = None, feature: Feature | None = None
+) -> Fragility:
+    """Measure dark matter from two information matrices, such as those of two likelihoods.
+
+    Args:
+        baseline: I_P, for the D parameters θ: an array, a labelled frame or an ``Information``.
+        full: I_Q, on the same scale. Parameters beyond θ are nuisance. Labelled matrices are matched by name; in
+            a bare array θ comes first.
+        params: The values of θ, which name the results and are needed with a ``feature``.
+        feature: A function of ``params``, to measure the fragility of its value in place of all of θ.
+    """
+    require_64_bit()
+    (baseline, names), (full, full_names) = _labelled(baseline, "baseline"), _labelled(full, "full")
+    size = len(baseline)
+    require(len(full) >= size, f"`full` covers {len(full)} parameters, fewer than the {size} of `baseline`. Swap them?")
+    if params is None:
+        require(feature is None, "A feature is differentiated at a point, so give `params` too.")
+        layout, values = Layout(names, ((),) * size) if names else Layout(None, ((size,),)), np.zeros(size)
+    else:
+        layout, values = flatten(params)
+        require(len(values) == size, f"`params` has {len(values)} values, but `baseline` covers {size}. Give θ alone.")
+        if layout.keys is not None:
+            baseline, names = _leading(baseline, names, layout.names), layout.names
+    full = _leading(full, full_names, names)
+
+    signature = Signature(layout, tuple(range(size)), ())
+    program = trace_feature(feature, signature)
+    result = _compare(baseline, full, program, signature, values)
+    if not has_failed(result):
+        return result
+    if result.status == Status.INVALID_FEATURE:
+        raise ValueError(explain_feature(feature_jacobian(program, signature, values), signature))
+    raise ValueError(_explain_matrices(np.asarray(baseline), np.asarray(full), layout.names))

@@ -1,0 +1,156 @@
+"""The Jacobian G, the long-run covariance S and the information G'S⁻¹G of a set of moments."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, matrix_table, require_covariance
+from darkmatter_jax.covariance.hac import HAC
+from darkmatter_jax.hypothesis import HypothesisTest
+from darkmatter_jax.inputs.checks import listing, require
+from darkmatter_jax.inputs.data import Sample
+from darkmatter_jax.inputs.model import Moments
+from darkmatter_jax.inputs.moments import BoundMoments, bind, require_finite_moments
+from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.numerics.batching import map_in_chunks
+from darkmatter_jax.numerics.linalg import whitener
+from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
+from darkmatter_jax.report import Printable, Report, failure
+
+_JACOBIAN_BYTES = 2**27
+# A mean this small beside its terms is rounding error, which rescaling would pass off as information.
+_CANCELLED = 1e-13
+
+
+class Information(Printable):
+    """What a set of moments says about its free parameters, per observation.
+
+    Attributes:
+        jacobian: G, the mean derivative of the moments, of shape (moments, parameters).
+        covariance: The long-run covariance; ``covariance.matrix`` is S.
+        matrix: I = G'S⁻¹G. It is singular if the moments do not identify the parameters.
+        s_test: The test that the moments have mean zero at these parameters.
+        status: ``Status.OK``, or why the matrix is NaN.
+        names: The free parameters, in the order of the matrices. Nuisance parameters come last.
+    """
+
+    jacobian: Array
+    covariance: LongRunCovariance
+    matrix: Array
+    s_test: HypothesisTest
+    status: Array
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def moment_names(self) -> tuple[str, ...]:
+        """The moments, in the order of the matrices."""
+        return self.covariance.names
+
+    def report(self) -> Report:
+        if self.status != Status.OK:
+            return failure("Information", self.status)
+        parts = [
+            matrix_table(self.jacobian, self.moment_names, self.names, "Jacobian"),
+            matrix_table(self.matrix, self.names, self.names, "information"),
+            self.s_test.summary,
+            self.covariance.conventions,
+        ]
+        return Report("Information", parts)
+
+
+def mean_jacobian(moments: BoundMoments, weights: Array) -> Array:
+    """The derivative of the weighted mean of the moments, a few parameters at a time if the sample is large."""
+    point = moments.point
+
+    def column(direction: Array) -> Array:
+        terms = jax.jvp(moments, [point], [direction])[1] * weights
+        mean = terms.sum(axis=1)
+        return mean - lax.stop_gradient(jnp.where(jnp.abs(mean) < _CANCELLED * jnp.abs(terms).sum(axis=1), mean, 0))
+
+    return map_in_chunks(column, jnp.eye(len(point)), max(_JACOBIAN_BYTES // moments.signature.matrix_bytes, 1)).T
+
+
+def _assemble(
+    names: tuple[str, ...], jacobian: Array, covariance: LongRunCovariance, white: Array, statistic: Array
+) -> Information:
+    status = first_failure(
+        (covariance.status != Status.OK, covariance.status),
+        (~jnp.isfinite(jacobian).all(), Status.NOT_FINITE),
+        (~covariance.definite, Status.REDUNDANT_MOMENTS),
+    )
+    whitened = white @ jacobian
+    matrix, statistic = nan_unless(status == Status.OK, (whitened.T @ whitened, statistic))
+    s_test = HypothesisTest(statistic, covariance.df, len(jacobian), "S", "the moments hold at these parameters")
+    return Information(jacobian, covariance, matrix, s_test, status, names)
+
+
+@jax.jit
+def sample_information(moments: BoundMoments, covariance: Covariance) -> Information:
+    """The information in a sample."""
+    signature, series = moments.signature, moments(moments.point)
+    estimate = covariance.estimate(series, signature.moment_names)
+    white = whitener(estimate.matrix)
+    statistic = signature.rows * jnp.sum((white @ series.mean(axis=1)) ** 2)
+    jacobian = mean_jacobian(moments, jnp.asarray(1 / signature.rows))
+    return _assemble(signature.free_names, jacobian, estimate, white, statistic)
+
+
+def are_probabilities(weights: Any) -> Any:
+    """Whether weights are not negative and sum to 1."""
+    return (weights >= 0).all() & (abs(weights.sum() - 1) < 1e-8)
+
+
+def population_information(moments: BoundMoments, weights: Array) -> Information:
+    """The information in independent draws from the rows, with these probabilities."""
+    signature, series = moments.signature, moments(moments.point)
+    shifted = series - series[:, :1]
+    deviations = shifted - (shifted @ weights)[:, None]
+    estimate = LongRunCovariance.of(
+        (deviations * weights) @ deviations.T,
+        "the population's, with independent periods",
+        signature.moment_names,
+        df=np.inf,
+        valid=are_probabilities(weights),
+    )
+    white = whitener(estimate.matrix)
+    # In an endless sample, any failure of the moments beyond the error of the quadrature is detected for certain.
+    statistic = jnp.where(jnp.sum((white @ (series @ weights)) ** 2) < 1e-12, 0.0, jnp.inf)
+    return _assemble(signature.free_names, mean_jacobian(moments, weights), estimate, white, statistic)
+
+
+def explain_information(result: Information, moments: BoundMoments, sample: Sample, covariance: Covariance) -> str:
+    """Why the information could not be computed."""
+    matrix = require_finite_moments(moments, sample)
+    if not (finite := np.isfinite(result.jacobian)).all():
+        infinite = np.isinf(result.jacobian)
+        rows, columns = np.nonzero(infinite if infinite.any() else ~finite)
+        return (
+            f"The derivative of moment {result.moment_names[rows[0]]!r} is not finite in "
+            f"{listing(dict.fromkeys(result.names[column] for column in columns))}. Move away from the edge of the "
+            "parameter space, or look for a root or logarithm of zero, even in the unused branch of a jnp.where."
+        )
+    if np.abs(matrix).max() > 1e140:
+        return "The squares of the moments overflow. Rescale them."
+    return covariance.explain_singular(matrix, result.moment_names)
+
+
+def information(moments: Moments, params: Params, data: Any, covariance: Covariance = HAC()) -> Information:
+    """G, S and I = G'S⁻¹G for a moment function at the given parameters.
+
+    Args:
+        moments: A moment function, or a ``Model``, whose fixed parameters are left out.
+        params: A dict of scalars and arrays, or one flat array.
+        data: An array, a pytree of arrays, or a pandas or polars frame, oldest row first.
+        covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``.
+    """
+    bound, sample = bind(moments, params, data)
+    require(len(bound.signature.free) > 0, "Every parameter is fixed. Leave at least one free.")
+    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names))
+    result = sample_information(bound, covariance)
+    if has_failed(result):
+        raise ValueError(explain_information(result, bound, sample, covariance))
+    return result

@@ -1,0 +1,226 @@
+"""The result of measuring fragility, and its report."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from darkmatter_jax.covariance.base import LongRunCovariance
+from darkmatter_jax.hypothesis import HypothesisTest
+from darkmatter_jax.inputs.arrays import as_real
+from darkmatter_jax.inputs.checks import require, require_count, require_level
+from darkmatter_jax.inputs.moments import Signature
+from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.limits.law import Law
+from darkmatter_jax.measure.spectrum import Roots, Spectrum, compare
+from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
+from darkmatter_jax.numerics.tails import noncentral_chi2_tail
+from darkmatter_jax.report import Printable, Report, Table, failure, number
+
+_REJECTION_LEVEL = 0.05
+
+
+def at_least_one(ratios: Array) -> Array:
+    """Remove a shortfall from 1, which can only be rounding error, without touching derivatives."""
+    return jnp.where(ratios < 1, 1 + (ratios - lax.stop_gradient(ratios)), ratios)
+
+
+class Fragility(Printable):
+    """How much more the full model claims to know about θ, or about a feature of it, than the baseline can.
+
+    Attributes:
+        eigenvalues: λ₁ ≥ … ≥ λ_D ≥ 1, the ratios of full to baseline information along independent directions.
+        baseline_information: I_P, in the order of ``names``.
+        full_information: I_Q(θ|ψ), which is net of the nuisance parameters.
+        s_test: The test that the moments hold at these parameters. None if only matrices were given.
+        covariance: The long-run covariance of all the moments. None if only matrices were given.
+        status: ``Status.OK``, or why every number is NaN.
+    """
+
+    eigenvalues: Array
+    baseline_information: Array
+    full_information: Array
+    s_test: HypothesisTest | None
+    covariance: LongRunCovariance | None
+    status: Array
+    _direction: Array
+    _move: Array
+    _by_parameter: Array
+    _by_restriction: Array
+    _baseline_sd: Array
+    _overall_worst_case: Array
+    _signature: Signature = eqx.field(static=True)
+    _of_feature: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls,
+        roots: Roots,
+        spectrum: Spectrum,
+        signature: Signature,
+        *,
+        of_feature: bool,
+        status: Array,
+        by_restriction: Array,
+        s_test: HypothesisTest | None = None,
+        covariance: LongRunCovariance | None = None,
+    ) -> "Fragility":
+        """Assemble the result. ``status`` is that of the steps before the comparison."""
+        status = first_failure((status != Status.OK, status), (spectrum.status != Status.OK, spectrum.status))
+        overall = compare(roots, None) if of_feature else spectrum
+        numbers = {
+            "eigenvalues": at_least_one(spectrum.eigenvalues),
+            "baseline_information": roots.baseline.T @ roots.baseline,
+            "full_information": roots.full.T @ roots.full,
+            "_direction": spectrum.direction,
+            "_move": spectrum.move,
+            "_by_parameter": at_least_one(spectrum.by_parameter),
+            "_by_restriction": at_least_one(by_restriction),
+            "_baseline_sd": spectrum.baseline_sd,
+            "_overall_worst_case": at_least_one(overall.eigenvalues[0]),
+        }
+        return cls(
+            **nan_unless(status == Status.OK, numbers),
+            s_test=s_test,
+            covariance=covariance,
+            status=status,
+            _signature=signature,
+            _of_feature=of_feature,
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The elements of θ, in the order of the information matrices."""
+        return self._signature.free_names[: len(self._signature.theta)]
+
+    @property
+    def worst_case(self) -> Array:
+        """λ₁: how many times as much baseline data would match the restrictions, in the worst direction."""
+        return self.eigenvalues[..., 0]
+
+    @property
+    def dark_matter(self) -> Array:
+        """λ₁ − 1, which is 0 when the restrictions add nothing."""
+        return self.worst_case - 1
+
+    @property
+    def total(self) -> Array:
+        """The Fisher fragility Σ λᵢ, which is the number of eigenvalues when the restrictions add nothing."""
+        return self.eigenvalues.sum(axis=-1)
+
+    def worst_total(self, dimension: int) -> Array:
+        """λ₁ + … + λ_d: the total fragility of the worst feature with this many dimensions."""
+        most = self.eigenvalues.shape[-1]
+        require(require_count("dimension", dimension, 1) <= most, f"`dimension` can be at most {most}.")
+        return self.eigenvalues[..., : int(dimension)].sum(axis=-1)
+
+    @property
+    def direction(self) -> Params:
+        """The weights v of the linear feature v'θ that attains λ₁, scaled to a baseline variance v'I_P⁻¹v of 1."""
+        return self._signature.layout.spread(self._direction, self._signature.theta, 0.0)
+
+    @property
+    def move(self) -> Params:
+        """The change in θ that goes with ``direction``: I_P⁻¹v, the least detectable one that raises v'θ by 1."""
+        return self._signature.layout.spread(self._move, self._signature.theta, 0.0)
+
+    @property
+    def by_parameter(self) -> Params:
+        """The ratio of baseline to full variance for each parameter alone."""
+        return self._signature.layout.spread(self._by_parameter, self._signature.theta, np.nan)
+
+    @property
+    def by_restriction(self) -> dict[str, Array]:
+        """λ₁ with each restriction left out. The lowest marks the price that does the work."""
+        return {name: self._by_restriction[..., index] for index, name in enumerate(self._restrictions)}
+
+    @property
+    def _restrictions(self) -> tuple[str, ...]:
+        return self._signature.moment_names[self._signature.baseline_moments :]
+
+    def noncentrality_bound(self, kappa: Any) -> Array:
+        """κ²/λ₁: the least noncentrality of the C test when the restrictions are wrong by κ standard errors."""
+        kappa = as_real(kappa, "`kappa`")
+        require(kappa >= 0, "`kappa` is a length, so it must be 0 or more.")
+        return kappa**2 / self._overall_worst_case
+
+    def power_bound(self, kappa: Any, level: Any = 0.05, df: int | None = None) -> Array:
+        """How low the power of the C test can be when the restrictions are wrong by κ standard errors.
+
+        Args:
+            kappa: The length of the error in the restrictions' means, in standard errors given the baseline
+                moments, and net of what the nuisance parameters can absorb.
+            level: The size of the test.
+            df: The test's degrees of freedom: by default, the restrictions less the nuisance parameters.
+        """
+        if df is None:
+            require(self.s_test is not None, "Information matrices do not show the number of restrictions. Give `df`.")
+            df = len(self._restrictions) - len(self._signature.nuisance)
+            require(df > 0, "There is no C test: the nuisance parameters absorb every restriction. Fix one of them.")
+        df = require_count("df", df, 1)
+        central = Law(jnp.zeros(()), jnp.ones(df), "chi-squared")
+        return noncentral_chi2_tail(central.quantile(1 - require_level(level)), df, self.noncentrality_bound(kappa))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain numbers, lists and text, with parameters by element."""
+
+        def by_name(values: Array, names: tuple[str, ...] = self.names) -> dict[str, Any]:
+            return dict(zip(names, np.moveaxis(values, -1, 0).tolist(), strict=True))
+
+        numbers = {name: getattr(self, name).tolist() for name in ("dark_matter", "worst_case", "total", "eigenvalues")}
+        return numbers | {
+            "direction": by_name(self._direction),
+            "by_parameter": by_name(self._by_parameter),
+            "by_restriction": by_name(self._by_restriction, self._restrictions),
+            "s_test": None if self.s_test is None else self.s_test.to_dict(),
+        }
+
+    def report(self) -> Report:
+        title = "Fragility of the feature" if self._of_feature else "Fragility"
+        if self.status != Status.OK:
+            return failure(title, self.status)
+        headline = [
+            ["dark matter (worst case - 1)", self.dark_matter],
+            ["worst case", self.worst_case],
+            [f"total ({len(self.eigenvalues)} if prices add nothing)", self.total],
+        ]
+        columns = self.names, self._by_parameter, self._direction, self._direction * self._baseline_sd
+        parts: list[Table | str] = [
+            Table((), headline),
+            Table(["parameter", "fragility", "worst direction", "standardised"], list(zip(*columns, strict=True))),
+        ]
+        if self._restrictions:
+            parts.append(Table(["restriction", "worst case without it"], list(self.by_restriction.items())))
+        return Report(title, [*parts, self._meaning(), self._validity(), self._conventions()])
+
+    def _meaning(self) -> str:
+        subject = "the feature" if self._of_feature else "the worst direction"
+        return (
+            f"The baseline alone would need {number(self.worst_case)} times as much data to say as much about "
+            f"{subject} as the full model claims to. The further this is above 1, the more the model rests on what "
+            "cannot be checked directly, and the harder it is to reject."
+        )
+
+    def _validity(self) -> str:
+        if self.s_test is None:
+            return "The measure assumes that the moments hold. Information matrices alone cannot test that."
+        caution = "The measure assumes that they hold, so do not rely on it here."
+        if np.isinf(self.s_test.covariance_df):
+            holds = self.s_test.statistic == 0
+            return "The moments hold in the population." if holds else f"The moments FAIL in the population. {caution}"
+        if self.s_test.pvalue < _REJECTION_LEVEL:
+            return f"{self.s_test.summary} The data REJECT the moments at the {_REJECTION_LEVEL:.0%} level. {caution}"
+        return self.s_test.summary
+
+    def _conventions(self) -> str:
+        signature = self._signature
+        fixed = [name for position, name in enumerate(signature.layout.names) if position not in signature.free]
+        roles = {"Nuisance": signature.free_names[len(signature.theta) :], "Fixed": fixed}
+        notes = [f"Eigenvalues: {'; '.join(map(number, self.eigenvalues))}."]
+        notes += [f"{role}: {', '.join(names)}." for role, names in roles.items() if names]
+        if self.covariance is not None:
+            notes += [f"Rows: {signature.rows:,}."] if np.isfinite(self.covariance.df) else []
+            notes.append(self.covariance.conventions)
+        return " ".join(notes)
