@@ -17,11 +17,12 @@ from jax import lax
 
 from darkmatter_jax.numerics.status import is_traced
 
-_CPU_CHUNK_BYTES = 200_000
+_CPU_CHUNK_BYTES = 2**18
 _CPU_CHUNK_LANES = 64
 _ACCELERATOR_CHUNK_BYTES = 2**28
 # Enough work to hide the cost of a dispatch, and little enough to share out evenly.
-_TASK_BYTES = 2**22
+_TASK_BYTES = 2**24
+_SMALL_BATCH_BYTES = 2**20
 
 
 def chunk_size(lane_bytes: int) -> int:
@@ -54,10 +55,18 @@ def map_in_chunks(function: Callable[[Any], Any], lanes: Any, chunk: int) -> Any
     return jax.tree.map(lambda leaf: leaf.reshape(chunks * chunk, *leaf.shape[2:])[:count], results)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _run(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, chunk: int) -> Any:
+def _map_shared(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, chunk: int) -> Any:
     # The checkpoint keeps a gradient from storing the intermediate arrays of every lane at once.
     return map_in_chunks(jax.checkpoint(functools.partial(function, shared), prevent_cse=False), lanes, chunk)
+
+
+_run = jax.jit(_map_shared, static_argnums=(0, 3))
+# Host threads already fill the cores, so XLA's splitting of each operation among them would only add waiting.
+_run_on_one_core = jax.jit(
+    _map_shared,
+    static_argnums=(0, 3),
+    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512},
+)
 
 
 def _cores() -> int:
@@ -70,10 +79,12 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
     Compiled code is keyed on ``function``, so it must be defined once and read nothing but its arguments.
     """
     count, chunk = _count(lanes), chunk_size(lane_bytes)
-    task = chunk * max(_TASK_BYTES // (chunk * lane_bytes), 1)
-    if count <= task or jax.default_backend() != "cpu" or is_traced(shared, lanes):
+    if count <= chunk or count * lane_bytes < _SMALL_BATCH_BYTES or jax.default_backend() != "cpu" or is_traced(shared, lanes):
         return _run(function, shared, lanes, chunk)
 
+    cores = _cores()
+    tasks = cores * -(-count * lane_bytes // (cores * _TASK_BYTES))
+    task = min(chunk * -(-count // (tasks * chunk)), count)
     # Evaluated now even inside a caller's jit, where it becomes a constant.
     with jax.ensure_compile_time_eval():
         shared = jax.device_put(shared)
@@ -82,9 +93,9 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
     def run_task(start: int) -> Any:
         # The last task overlaps the one before it, so that all have one shape.
         first = min(start, count - task)
-        results = _run(function, shared, jax.tree.map(lambda leaf: leaf[first : first + task], lanes), chunk)
+        results = _run_on_one_core(function, shared, jax.tree.map(lambda leaf: leaf[first : first + task], lanes), chunk)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[start - first :], results)
 
-    with ThreadPoolExecutor(_cores()) as pool:
+    with ThreadPoolExecutor(cores) as pool:
         pieces = list(pool.map(run_task, range(0, count, task)))
     return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces))

@@ -15,7 +15,7 @@ from darkmatter_jax.tilting.solver import Solution, Tilt, solve
 
 def _solve_at(moments: BoundMoments, values: Array) -> Solution:
     moments = moments.at(values)
-    return solve(moments(moments.point))
+    return solve(moments(moments.point).T)
 
 
 _solve_at_one = jax.jit(_solve_at)

@@ -17,7 +17,7 @@ from darkmatter_jax.tilting.solver import Solution, Tilt, solve
 
 
 def _solve_matrix(_: None, matrix: Array) -> Solution:
-    return solve(matrix.T)
+    return solve(matrix)
 
 
 _solve_one = jax.jit(_solve_matrix)

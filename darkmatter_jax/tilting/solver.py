@@ -9,12 +9,13 @@ of three things shows it:
 * the weights collapse onto a face of the hull, so that a Hessian that began with full rank loses it.
 """
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from darkmatter_jax.numerics.linalg import eliminate, whitener
 from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
@@ -75,14 +76,15 @@ class _Notes(NamedTuple):
     mean: Array  # of the rows, which is the gradient at equal weights
 
 
-def _propose(series: Array, eta: Array, notes: _Notes) -> Proposal:
-    rows = series.shape[1]
+def _propose(matrix: Array, series: Array, eta: Array, notes: _Notes) -> Proposal:
+    rows = len(matrix)
     weights = jnp.exp(eta @ series)
     total, gradient = weights.sum(), series @ weights
-    hessian = (series * weights) @ series.T
+    hessian = (series * weights) @ matrix
     step, singular = eliminate(hessian, -gradient)
     slope, changes = gradient @ step, step @ series
-    rise, fall = changes.max(), -changes.min()
+    # One pass for both extremes.
+    rise, fall = lax.reduce((changes, -changes), (-jnp.inf,) * 2, lambda a, b: tuple(map(lax.max, a, b)), (0,))
 
     notes = _Notes(
         began=jnp.array(True),
@@ -103,11 +105,13 @@ def _propose(series: Array, eta: Array, notes: _Notes) -> Proposal:
 
 
 @jax.custom_jvp
-def solve(series: Array) -> Solution:
-    """Tilt one (k, n) moment matrix."""
-    size, rows = series.shape
+def solve(matrix: Array) -> Solution:
+    """Tilt one (n, k) moment matrix."""
+    rows, size = matrix.shape
+    # Passes over the rows vectorise with time on the last axis, so the loop gets both layouts.
+    propose = functools.partial(_propose, matrix, matrix.T)
     notes = _Notes(jnp.array(False), jnp.array(False), jnp.zeros(size))
-    eta, last, evaluations = minimize(lambda eta, notes: _propose(series, eta, notes), jnp.zeros(size), notes)
+    eta, last, evaluations = minimize(propose, jnp.zeros(size), notes)
     eta = eta + last.step
     # A Newton step lowers the objective by half its slope, up to third order.
     log_normalizer = jnp.log((last.value + last.slope / 2) / rows)
@@ -126,11 +130,11 @@ def solve(series: Array) -> Solution:
 @solve.defjvp
 def _solve_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Solution, Solution]:
     """Differentiate Σ w_t g_t = 0. The rule is written in terms of ``solve`` itself, so it holds to every order."""
-    solution, (size, rows) = solve(*primals), primals[0].shape
+    solution, (rows, size) = solve(*primals), primals[0].shape
     # A lane without a solution gets zero derivatives, so that it cannot spoil a sum over its neighbours.
     solved = solution.status == Status.OK
     series, change, eta, log_normalizer = (
-        jnp.where(solved, value, 0) for value in (*primals, *tangents, solution.eta, solution.log_normalizer)
+        jnp.where(solved, value, 0) for value in (primals[0].T, tangents[0].T, solution.eta, solution.log_normalizer)
     )
     weights = jnp.exp(eta @ series - log_normalizer) / rows
     white = whitener(jnp.where(solved, (series * weights) @ series.T, jnp.eye(size)))
