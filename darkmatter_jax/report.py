@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 
 from darkmatter_jax.numerics.status import Status, is_traced
 
@@ -76,7 +77,8 @@ class Printable(eqx.Module):
         return not is_traced(self) and getattr(self._scalar(), "shape", None) == ()
 
     def __repr__(self) -> str:
-        return self.report().text() if self._is_single() else eqx.tree_pformat(self)
+        # On the host, laying out the numbers compiles nothing.
+        return jax.device_get(self).report().text() if self._is_single() else eqx.tree_pformat(self)
 
     def _repr_html_(self) -> str | None:
-        return self.report().html() if self._is_single() else None
+        return jax.device_get(self).report().html() if self._is_single() else None

@@ -18,6 +18,11 @@ def ratio_or_zero(numerator: Array, denominator: Array) -> Array:
     return jnp.where(usable, numerator / jnp.where(usable, denominator, 1), 0)
 
 
+def lag(series: Array) -> Array:
+    """A (k, n) series one period earlier, starting from zero."""
+    return jnp.pad(series[:, :-1], ((0, 0), (1, 0)))
+
+
 def _from_alpha(alpha: Array, rows: Array | int, kernel: Kernel) -> Array:
     return kernel.scale * jnp.maximum(alpha * rows, 1e-100) ** (1 / (2 * kernel.order + 1))
 
@@ -30,7 +35,7 @@ def andrews(series: Array, column_weights: Array | None, skipped: Array | int, k
     past, present = total - last, total - first
     past_squares = squares - last**2 - past**2 / pairs
     present_squares = squares - first**2 - present**2 / pairs
-    cross = jnp.sum(series[:, 1:] * series[:, :-1], axis=1) - past * present / pairs
+    cross = jnp.sum(series * lag(series), axis=1) - past * present / pairs
 
     root = ratio_or_zero(cross, past_squares)
     variance = present_squares - root * cross

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.inputs.checks import dependent_columns, listing, require_choice, require_flag
+from darkmatter_jax.inputs.checks import dependent_columns, listing, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
 from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
 from darkmatter_jax.report import Printable, Report, Table, failure, number
@@ -54,11 +54,14 @@ class LongRunCovariance(Printable):
         capped: Any = False,
         definite: Any = True,
         valid: Any = True,
+        fitted: Any = True,
     ) -> "LongRunCovariance":
-        """Complete an estimate with its rank and status."""
+        """Complete an estimate with its rank and status. ``valid`` judges the options, and ``fitted`` the filter."""
         matrix = (matrix + matrix.T) / 2
         status = first_failure(
-            (jnp.logical_not(valid), Status.INVALID_INPUT), (~jnp.isfinite(matrix).all(), Status.NOT_FINITE)
+            (jnp.logical_not(valid), Status.INVALID_INPUT),
+            (jnp.logical_not(fitted), Status.REDUNDANT_MOMENTS),
+            (~jnp.isfinite(matrix).all(), Status.NOT_FINITE),
         )
         return cls(
             matrix=nan_unless(status == Status.OK, matrix),
@@ -108,13 +111,13 @@ class Covariance(eqx.Module):
         """Why the estimate for this (n, k) matrix cannot be inverted."""
         return explain_redundant(matrix - matrix[0] if self.center else matrix, names, center=self.center)
 
-    def deviations(self, series: Array) -> Array:
-        """The series less its mean, if this estimator centres."""
+    def deviations(self, series: Array, weights: Array | None = None) -> Array:
+        """The series less its mean, or its mean under these probabilities, if this estimator centres."""
         if not self.center:
             return series
         # Shifting first makes a constant column exactly zero, not rounding error that would pass for data.
         shifted = series - series[:, :1]
-        return shifted - shifted.mean(axis=1, keepdims=True)
+        return shifted - (shifted.mean(axis=1) if weights is None else shifted @ weights)[:, None]
 
     @property
     def centring(self) -> str:
@@ -123,7 +126,7 @@ class Covariance(eqx.Module):
 
 def explain_redundant(matrix: np.ndarray, names: Sequence[str], *, center: bool) -> str:
     """Name the columns of an (n, k) matrix that are constant or linearly dependent."""
-    if flat := [name for name, varies in zip(names, matrix.any(axis=0), strict=True) if not varies]:
+    if flat := [name for name, column in zip(names, matrix.T, strict=True) if not column.any()]:
         return (
             f"Moments {listing(flat)} are redundant: they have the same value in every row. Drop them, or check "
             "that the sample holds the events that they describe."
@@ -155,6 +158,7 @@ class Robust(Covariance):
 
     center: bool = eqx.field(static=True)
 
+    @suggests_keywords
     def __init__(self, center: bool = True) -> None:
         self.center = require_flag("center", center)
 

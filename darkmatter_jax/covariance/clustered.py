@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
-from darkmatter_jax.inputs.checks import require_flag
+from darkmatter_jax.inputs.checks import require_flag, suggests_keywords
 from darkmatter_jax.numerics.status import is_traced
 
 
@@ -42,6 +42,7 @@ class Clustered(Covariance):
     codes: Any
     center: bool = eqx.field(static=True)
 
+    @suggests_keywords
     def __init__(self, groups: Any, center: bool = True) -> None:
         self.codes, self.center = _codes(groups), require_flag("center", center)
         if not is_traced(self.codes) and not self.codes.any():

@@ -12,7 +12,7 @@ from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
 from darkmatter_jax.covariance.kernels import KERNELS, weighted_autocovariances
 from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter
 from darkmatter_jax.inputs.arrays import as_real
-from darkmatter_jax.inputs.checks import require, require_choice, require_flag
+from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import inverse
 
 _FEWEST_ROWS_FOR_A_RULE = 5
@@ -48,6 +48,7 @@ class HAC(Covariance):
     center: bool = eqx.field(static=True)
     column_weights: Any
 
+    @suggests_keywords
     def __init__(
         self,
         kernel: str | None = None,
@@ -77,7 +78,8 @@ class HAC(Covariance):
         if prewhiten is None:
             prewhiten = False if self.rule is None else "bic"
         require_choice("prewhiten option", prewhiten, ("bic", True, False))
-        self.prewhiten, self.center = prewhiten, require_flag("center", center)
+        self.prewhiten = "bic" if prewhiten == "bic" else bool(prewhiten)
+        self.center = require_flag("center", center)
 
         self.column_weights = None if column_weights is None else as_real(column_weights, "`column_weights`")
         if self.column_weights is not None:
@@ -87,7 +89,7 @@ class HAC(Covariance):
     def check_shape(self, rows: int, columns: int) -> None:
         if self.column_weights is not None and self.column_weights.shape != (columns,):
             raise ValueError(f"`column_weights` has shape {self.column_weights.shape}. Give one for each of {columns}.")
-        least = max(_FEWEST_ROWS_FOR_A_RULE if self.rule else 2, 2 * columns + 1 if self.prewhiten in (True,) else 0)
+        least = max(_FEWEST_ROWS_FOR_A_RULE if self.rule else 2, 2 * columns + 1 if self.prewhiten is True else 0)
         if rows < least:
             raise ValueError(
                 f"{rows} rows are too few to fit this HAC estimator to {columns} moments; it needs {least}. Use more "
@@ -131,6 +133,7 @@ class HAC(Covariance):
             capped=fitted.capped,
             definite=fitted.definite,
             valid=valid,
+            fitted=self.prewhiten == "bic" or fitted.definite | ~jnp.isfinite(series).all(),
         )
 
     @property

@@ -7,6 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from darkmatter_jax.numerics.batching import map_in_chunks
+
+# Long series are transformed a few columns at a time, or the padded copies would set the peak memory.
+_TRANSFORM_BYTES = 2**26
+
 
 class Kernel(NamedTuple):
     """A lag window with the constants of its optimal bandwidth, ``scale * (alpha * n) ** (1 / (2 * order + 1))``."""
@@ -49,9 +54,9 @@ def weighted_autocovariances(series: Array, weights: Array) -> Array:
     """Σ over rows s and t of ``weights[|s − t|] x_s x_t'`` for a (k, n) series, in O(n log n) time."""
     rows = series.shape[1]
     length = padded_length(2 * rows - 1)
-    # By Parseval's identity, this is the periodogram summed against the transform of the lag window. The half
-    # spectrum stands for both halves, except at its two ends.
     window = 2 * jnp.fft.rfft(weights, length).real - weights[0]
-    window = window * jnp.where(jnp.arange(len(window)) % (length // 2) == 0, 1, 2) / length
-    spectrum = jnp.fft.rfft(series, length)
-    return (spectrum.real * window) @ spectrum.real.T + (spectrum.imag * window) @ spectrum.imag.T
+
+    def smooth(column: Array) -> Array:
+        return jnp.fft.irfft(window * jnp.fft.rfft(column, length), length)[:rows]
+
+    return map_in_chunks(smooth, series, max(_TRANSFORM_BYTES // (8 * length), 1)) @ series.T

@@ -9,7 +9,7 @@ from jax import Array
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, require_covariance
 from darkmatter_jax.covariance.hac import HAC
-from darkmatter_jax.inputs.checks import require_rows
+from darkmatter_jax.inputs.checks import require_rows, suggests_keywords
 from darkmatter_jax.inputs.matrix import as_series, require_finite_matrix
 from darkmatter_jax.numerics.status import Status, has_failed
 
@@ -19,6 +19,7 @@ def _estimate(matrix: Array, covariance: Covariance, names: tuple[str, ...]) -> 
     return covariance.estimate(matrix.T, names)
 
 
+@suggests_keywords
 def long_run_covariance(g: Any, covariance: Covariance = HAC()) -> LongRunCovariance:
     """Estimate S, the covariance of √n times the mean of the rows of ``g``.
 
@@ -32,7 +33,7 @@ def long_run_covariance(g: Any, covariance: Covariance = HAC()) -> LongRunCovari
     result = _estimate(matrix, covariance, names)
     if has_failed(result):
         require_finite_matrix(matrix, names, g)
-        if isinstance(covariance, HAC) and covariance.prewhiten in (True,):
+        if result.status == Status.REDUNDANT_MOMENTS:
             raise ValueError(f"{covariance.explain_singular(np.asarray(matrix), names)} Or leave `prewhiten` unset.")
-        raise ValueError(f"The covariance overflows. Rescale the columns. {Status.NOT_FINITE.explanation}")
+        raise ValueError("The squares of the columns overflow. Rescale them.")
     return result

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from darkmatter_jax.covariance.bandwidth import ratio_or_zero
+from darkmatter_jax.covariance.bandwidth import lag, ratio_or_zero
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 
 NONE, DIAGONAL, FULL = range(3)
@@ -44,12 +44,22 @@ def _log_radius_above(matrix: Array, log_cap: Array) -> Array:
     return jnp.maximum(log_bound - log_cap, 0)
 
 
+def _smooth_log_radius(matrix: Array) -> Array:
+    """The same limit, in a form whose derivative is right: the loop has a fixed length, and it ends on invariants.
+
+    For a complex pair of roots the norm of a power oscillates with their angle, but their product does not.
+    """
+    power, log_bound = lax.fori_loop(0, _SQUARINGS, _square, (matrix, jnp.zeros(())))
+    root_squared = jnp.trace(power) ** 2
+    pair = jnp.abs(root_squared - jnp.sum(power * power.T))
+    return log_bound + jnp.log(jnp.where(pair > 1e-12, pair, root_squared)) / 2 * 0.5**_SQUARINGS
+
+
 @_log_radius_above.defjvp
 def _log_radius_above_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     excess = _log_radius_above(*primals)
     matrix = jnp.where(excess > 0, primals[0], jnp.eye(len(primals[0])))
-    # A loop that stops early has no reverse derivative, so this one runs to the end.
-    _, change = jax.jvp(lambda a: lax.fori_loop(0, _SQUARINGS, _square, (a, jnp.zeros(())))[1], [matrix], [tangents[0]])
+    _, change = jax.jvp(_smooth_log_radius, [matrix], [tangents[0]])
     return excess, jnp.where(excess > 0, change, 0)
 
 
@@ -70,7 +80,7 @@ def _form_by_bic(residual_products: Array, pairs: int, definite: Array) -> Array
 def fit_filter(series: Array, *, choose: bool) -> Filter:
     """Fit the filter to a standardised (k, n) series by least squares: the full one, or the one that BIC prefers."""
     rows = series.shape[1]
-    lagged = jnp.pad(series[:, :-1], ((0, 0), (1, 0)))
+    lagged = lag(series)
     past, cross = lagged @ lagged.T, series @ lagged.T
     white = whitener(past)
     definite = is_definite(past, white)

@@ -5,7 +5,10 @@ import numbers
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from darkmatter_jax.numerics.status import is_traced
 
 
 def is_frame(value: Any) -> bool:
@@ -38,19 +41,20 @@ def _from_objects(values: np.ndarray, what: str, labels: Any) -> np.ndarray:
 
 def as_real(value: Any, what: str) -> Any:
     """A float64 array in which missing values are NaN. ``what`` names the value in an error."""
-    if isinstance(value, list | tuple) and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        value = jax.numpy.asarray(value)
-    if isinstance(value, jax.Array) and value.dtype.kind != "c":
-        if value.dtype == np.float64 and not value.weak_type:
-            return value
-        if isinstance(value, jax.core.Tracer):
-            return jax.numpy.asarray(value, np.float64)
     if is_frame(value):
         return np.column_stack([as_real(value[name], f"Column {name!r}") for name in value.columns])
+    if isinstance(value, jax.Array) or (isinstance(value, list | tuple) and is_traced(value)):
+        array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+        if jnp.iscomplexobj(array):
+            raise TypeError(f"{what} holds complex numbers. Convert it to real numbers.")
+        if array.dtype == np.float64 and not array.weak_type:
+            return array
+        # NumPy keeps a concrete value concrete, even inside a caller's jit.
+        return (jnp if is_traced(array) else np).asarray(array, np.float64)
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.nan, as_real(value.data, what))
     values = np.asarray(value)
-    if values.dtype.kind in "biuf" or isinstance(value, jax.Array) and values.dtype.kind != "c":
+    if values.dtype.kind in "biuf":
         return values.astype(np.float64, copy=False)
     if values.dtype.kind in "Mm":
         raise TypeError(f"{what} holds dates or durations. Convert it to real numbers.")

@@ -1,13 +1,18 @@
 """Checks and phrases that the error messages share."""
 
 import difflib
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from darkmatter_jax.numerics.status import is_traced, nan_unless
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def require_64_bit() -> None:
@@ -74,8 +79,10 @@ def dependent_columns(design: Any, names: Sequence[str], tolerance: float) -> li
     square = np.linalg.qr(design / np.where(lengths > 0, lengths, 1), mode="r")
     _, singular, right = np.linalg.svd(square)
     singular = np.pad(singular, (0, len(names) - len(singular)))
-    shares = np.linalg.norm(right[singular <= tolerance], axis=0)
-    return [name for name, share in zip(names, shares, strict=True) if share > 1e-4]
+    null = singular <= tolerance
+    # An innocent column picks up a share about as large as the gap that the dependence leaves.
+    shares, noise = np.linalg.norm(right[null], axis=0), 1e-8 + 100 * singular[null].max(initial=0)
+    return [name for name, share in zip(names, shares, strict=True) if share > noise]
 
 
 def require_flag(name: str, value: Any) -> bool:
@@ -98,3 +105,17 @@ def require_level(level: Any) -> Any:
     valid = (level > 0) & (level < 1)
     require(valid, f"`level` must lie strictly between 0 and 1, but is {level}. Give 0.95 for 95%.")
     return nan_unless(valid, level) if is_traced(level) else level
+
+
+def suggests_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a mistyped keyword argument name the nearest one, as Python itself does only from 3.13."""
+    keywords = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in kwargs:
+            if name not in keywords:
+                raise TypeError(*unknown("option", name, keywords).args)
+        return function(*args, **kwargs)
+
+    return checked

@@ -14,7 +14,7 @@ from darkmatter_jax.numerics.status import is_traced
 
 def _is_column(value: Any) -> bool:
     if isinstance(value, list):
-        return not any(hasattr(item, "shape") and item.shape or isinstance(item, Mapping) for item in value[:1])
+        return not any((hasattr(item, "shape") and item.shape) or isinstance(item, Mapping) for item in value[:1])
     return hasattr(value, "shape")
 
 
@@ -46,6 +46,8 @@ class Sample:
             rows = (len(node),)
             at = {name: self._add(f"Column {name!r}", rows, lambda name=name: node[name]) for name in node.columns}
             return lambda arrays: {name: arrays[position] for name, position in at.items()}
+        if isinstance(node, np.ndarray) and node.dtype.names:
+            return self._register({name: node[name] for name in node.dtype.names}, title)
         if _is_column(node):
             require_time_order(node)
             position = self._add(title, np.shape(node) if isinstance(node, list) else node.shape, lambda: node)

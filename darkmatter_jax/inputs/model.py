@@ -5,7 +5,7 @@ from typing import Any
 
 import equinox as eqx
 
-from darkmatter_jax.inputs.checks import listing
+from darkmatter_jax.inputs.checks import listing, suggests_keywords
 from darkmatter_jax.inputs.parameters import Params
 
 Moments = Callable[[Params, Any], Any]
@@ -43,6 +43,7 @@ class Model(eqx.Module):
     nuisance: tuple[Any, ...] = eqx.field(static=True)
     fixed: tuple[Any, ...] = eqx.field(static=True)
 
+    @suggests_keywords
     def __init__(self, baseline: Moments, restrictions: Moments, nuisance: Any = (), fixed: Any = ()) -> None:
         for name, function in (("baseline", baseline), ("restrictions", restrictions)):
             if not callable(function):

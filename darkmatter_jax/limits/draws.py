@@ -29,7 +29,9 @@ def _log(x: Array) -> Array:
     bits = x.view(jnp.int64)
     exponent = (bits - _BITS_OF_ROOT_HALF) >> 52
     mantissa = (bits - (exponent << 52)).view(jnp.float64)
-    return exponent.astype(jnp.int32).astype(float) * np.log(2) + 2 * _odd_series(_ARTANH_SERIES, (mantissa - 1) / (mantissa + 1))
+    return exponent.astype(jnp.int32).astype(float) * np.log(2) + 2 * _odd_series(
+        _ARTANH_SERIES, (mantissa - 1) / (mantissa + 1)
+    )
 
 
 def chi2_pairs(words: Array) -> tuple[Array, Array]:

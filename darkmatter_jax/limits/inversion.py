@@ -15,7 +15,7 @@ from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
 from darkmatter_jax.numerics.status import Status, first_failure
 
 _SPACING, _BEND = 0.07, 0.5
-_TIMES = _SPACING * (np.arange(76) + 0.5)
+_TIMES = _SPACING * (np.arange(112) + 0.5)
 _PATH = 1j * np.sinh(_TIMES) - _BEND * (np.cosh(_TIMES) - 1)
 _VELOCITY = 1j * np.cosh(_TIMES) - _BEND * np.sinh(_TIMES)
 _BISECTIONS = 24

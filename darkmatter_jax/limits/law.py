@@ -110,10 +110,14 @@ class Law(Printable):
     def _scalar(self) -> Array:
         return self.shift
 
+    def to_dict(self) -> dict[str, Any]:
+        """The mean, the standard deviation and three quantiles, as plain numbers."""
+        quantiles = {name: self.quantile(p).tolist() for name, p in (("5%", 0.05), ("median", 0.5), ("95%", 0.95))}
+        return {"mean": self.mean.tolist(), "sd": np.sqrt(self.variance).tolist()} | quantiles
+
     def report(self) -> Report:
-        levels = np.array([0.05, 0.5, 0.95])
-        row = [self.name, self.mean, np.sqrt(self.variance), *np.asarray(self.quantile(levels))]
-        return Report("Large-sample law", [Table(["", "mean", "s.d.", "5%", "median", "95%"], [row])])
+        summary = self.to_dict()
+        return Report(f"Large-sample law of {self.name}", [Table(["", *summary], [["", *summary.values()]])])
 
 
 def _as_fragility(values: Any, name: str) -> Any:
@@ -140,7 +144,7 @@ def _scalar_law(rho: Array, scale: float, name: str) -> Law:
 @jax.jit
 def _overfitting_law(eigenvalues: Array) -> Law:
     eigenvalues = _at_least_one(jnp.atleast_1d(eigenvalues))
-    return Law(eigenvalues.sum(axis=-1), eigenvalues - 1, "overfitting")
+    return Law(eigenvalues.sum(axis=-1), eigenvalues - 1, "overfitting (the rise in J over the baseline posterior)")
 
 
 def log_sample_ratio(rho: Any) -> Law:
@@ -148,12 +152,12 @@ def log_sample_ratio(rho: Any) -> Law:
 
     ``rho`` is the fragility of a scalar feature, or an array of them.
     """
-    return _scalar_law(_as_fragility(rho, "rho"), 1.0, "log sample ratio")
+    return _scalar_law(_as_fragility(rho, "rho"), 1.0, "the log ratio of effective to actual sample size")
 
 
 def kl_divergence(rho: Any) -> Law:
     """The law of the divergence of a feature's full posterior from its baseline one: half of ``log_sample_ratio``."""
-    return _scalar_law(_as_fragility(rho, "rho"), 0.5, "KL divergence")
+    return _scalar_law(_as_fragility(rho, "rho"), 0.5, "the divergence of the full posterior from the baseline's")
 
 
 def overfitting(eigenvalues: Any) -> Law:

@@ -8,7 +8,14 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.inputs.arrays import as_real, is_frame, row_labels
-from darkmatter_jax.inputs.checks import dependent_columns, listing, require, require_64_bit, require_choice
+from darkmatter_jax.inputs.checks import (
+    dependent_columns,
+    listing,
+    require,
+    require_64_bit,
+    require_choice,
+    suggests_keywords,
+)
 from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Layout, Params, flatten
 from darkmatter_jax.measure.feature import Feature, explain_feature, feature_jacobian, trace_feature
@@ -93,6 +100,7 @@ def _explain_matrices(baseline: np.ndarray, full: np.ndarray, names: tuple[str, 
     )
 
 
+@suggests_keywords
 def fragility_from_information(
     baseline: Any, full: Any, params: Params | None = None, feature: Feature | None = None
 ) -> Fragility:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, matrix_table, require_covariance
+from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, Robust, matrix_table, require_covariance
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.hypothesis import HypothesisTest
-from darkmatter_jax.inputs.checks import listing, require
+from darkmatter_jax.inputs.checks import listing, require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.moments import BoundMoments, bind, require_finite_moments
@@ -107,8 +107,7 @@ def are_probabilities(weights: Any) -> Any:
 def population_information(moments: BoundMoments, weights: Array) -> Information:
     """The information in independent draws from the rows, with these probabilities."""
     signature, series = moments.signature, moments(moments.point)
-    shifted = series - series[:, :1]
-    deviations = shifted - (shifted @ weights)[:, None]
+    deviations = Robust().deviations(series, weights)
     estimate = LongRunCovariance.of(
         (deviations * weights) @ deviations.T,
         "the population's, with independent periods",
@@ -138,6 +137,7 @@ def explain_information(result: Information, moments: BoundMoments, sample: Samp
     return covariance.explain_singular(matrix, result.moment_names)
 
 
+@suggests_keywords
 def information(moments: Moments, params: Params, data: Any, covariance: Covariance = HAC()) -> Information:
     """G, S and I = G'S⁻¹G for a moment function at the given parameters.
 

@@ -167,10 +167,11 @@ class Fragility(Printable):
         """The result as plain numbers, lists and text, with parameters by element."""
 
         def by_name(values: Array, names: tuple[str, ...] = self.names) -> dict[str, Any]:
-            return dict(zip(names, np.moveaxis(values, -1, 0).tolist(), strict=True))
+            return dict(zip(names, np.moveaxis(np.asarray(values), -1, 0).tolist(), strict=True))
 
         numbers = {name: getattr(self, name).tolist() for name in ("dark_matter", "worst_case", "total", "eigenvalues")}
         return numbers | {
+            "covariance": None if self.covariance is None or self.status.ndim else self.covariance.conventions,
             "direction": by_name(self._direction),
             "by_parameter": by_name(self._by_parameter),
             "by_restriction": by_name(self._by_restriction, self._restrictions),

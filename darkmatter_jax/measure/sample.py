@@ -9,7 +9,7 @@ from jax import Array
 from darkmatter_jax.covariance.base import Covariance, Robust, require_covariance
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.inputs.arrays import as_real
-from darkmatter_jax.inputs.checks import require
+from darkmatter_jax.inputs.checks import require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Model
 from darkmatter_jax.inputs.moments import BoundMoments, bind
@@ -95,9 +95,11 @@ def measure(problem: Problem, sample: Sample, covariance: Covariance) -> Fragili
     """The fragility of a posed problem, or an error that says why it has none."""
     signature = problem.moments.signature
     require_covariance(covariance, signature.rows, len(signature.moment_names))
-    return _checked(*_in_sample(problem, covariance), problem, sample, covariance)
+    result, information = _in_sample(problem, covariance)
+    return _checked(result, information, problem, sample, covariance)
 
 
+@suggests_keywords
 def fragility(
     model: Model, params: Params, data: Any, covariance: Covariance = HAC(), feature: Feature | None = None
 ) -> Fragility:
@@ -113,6 +115,7 @@ def fragility(
     return measure(*pose(model, params, data, feature), covariance)
 
 
+@suggests_keywords
 def population_fragility(
     model: Model, params: Params, nodes: Any, weights: Any, feature: Feature | None = None
 ) -> Fragility:
@@ -129,4 +132,5 @@ def population_fragility(
     weights, rows = as_real(weights, "`weights`"), problem.moments.signature.rows
     require(weights.shape == (rows,), f"`weights` has shape {weights.shape}. Give one for each of the {rows} rows.")
     require(are_probabilities(weights), "`weights` must be probabilities: not negative, and with a sum of 1.")
-    return _checked(*_in_population(problem, weights), problem, sample, Robust())
+    result, information = _in_population(problem, weights)
+    return _checked(result, information, problem, sample, Robust())

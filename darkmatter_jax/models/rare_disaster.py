@@ -103,7 +103,7 @@ def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
 
 
 @jax.jit
-def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
+def _quadrature(p: Values) -> tuple[dict[str, Array], Any]:
     """Nodes and probabilities. Three points a shock are exact, since no moment is more than quadratic in one."""
     normal, normal_weights = np.polynomial.hermite_e.hermegauss(3)
     exponential, exponential_weights = np.polynomial.laguerre.laggauss(3)

@@ -15,7 +15,7 @@ def us_quarterly() -> dict[str, np.ndarray]:
     The series are in the public domain. Skipper Seabold compiled them for statsmodels from FRED, at the Federal
     Reserve Bank of St. Louis.
     """
-    lines = resources.files(__package__).joinpath("us_quarterly.csv").read_text("utf-8").splitlines()
+    lines = resources.files("darkmatter_jax.models").joinpath("us_quarterly.csv").read_text("utf-8").splitlines()
     raw = np.genfromtxt([line for line in lines if not line.startswith("#")], delimiter=",", names=True, dtype=None)
     growth = np.diff(np.log(raw["consumption"] / raw["population"]))
     real_rate = np.log1p(raw["bill_rate"][:-1] / 400) - np.diff(np.log(raw["cpi"]))

@@ -79,7 +79,12 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
     Compiled code is keyed on ``function``, so it must be defined once and read nothing but its arguments.
     """
     count, chunk = _count(lanes), chunk_size(lane_bytes)
-    if count <= chunk or count * lane_bytes < _SMALL_BATCH_BYTES or jax.default_backend() != "cpu" or is_traced(shared, lanes):
+    if (
+        count <= chunk
+        or count * lane_bytes < _SMALL_BATCH_BYTES
+        or jax.default_backend() != "cpu"
+        or is_traced(shared, lanes)
+    ):
         return _run(function, shared, lanes, chunk)
 
     cores = _cores()
@@ -93,7 +98,9 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
     def run_task(start: int) -> Any:
         # The last task overlaps the one before it, so that all have one shape.
         first = min(start, count - task)
-        results = _run_on_one_core(function, shared, jax.tree.map(lambda leaf: leaf[first : first + task], lanes), chunk)
+        results = _run_on_one_core(
+            function, shared, jax.tree.map(lambda leaf: leaf[first : first + task], lanes), chunk
+        )
         return jax.tree.map(lambda leaf: np.asarray(leaf)[start - first :], results)
 
     with ThreadPoolExecutor(cores) as pool:

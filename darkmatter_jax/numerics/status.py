@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 
@@ -71,7 +72,7 @@ def nan_unless(valid: ArrayLike, values: Any) -> Any:
 
 def is_traced(*trees: Any) -> bool:
     """Whether any value is a placeholder of ``jit``, ``vmap`` or ``grad``, and so cannot be inspected."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def has_failed(result: Any) -> bool:

@@ -17,6 +17,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 
+from darkmatter_jax.numerics.status import is_traced
+
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _nested_fingerprints: weakref.WeakKeyDictionary[Any, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
 
@@ -26,7 +28,7 @@ def _is_real_literal(atom: Any) -> bool:
 
 
 def _digest(value: Any) -> Hashable:
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return id(value)
     if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -135,16 +137,14 @@ def _real(shapes: Sequence[tuple[int, ...]]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
 
 
-def _derivative_key(closed: Any, count: int) -> Hashable:
+def _derivative_key(code: _Code, inputs: Sequence[Any], count: int, scalars: np.ndarray) -> Hashable:
     """Custom derivative rules are closures that cannot be compared, so compare what they trace to."""
 
-    def derivative(*inputs: Array) -> Any:
-        return jax.jvp(lambda *head: jaxpr_as_fun(closed)(*head, *inputs[count:]), inputs[:count], inputs[:count])
+    def derivative(values: list[Array], scalars: Array) -> Any:
+        return jax.jvp(lambda *head: code.run([*head, *values[count:]], scalars), values[:count], values[:count])
 
-    traced = jax.make_jaxpr(derivative)(*_real([aval.shape for aval in closed.in_avals]))
-    known = {id(constant) for constant in closed.consts}
-    read_by_rules = tuple(_digest(constant) for constant in traced.consts if id(constant) not in known)
-    return _Fingerprinter().of_jaxpr(traced.jaxpr, [*traced.jaxpr.constvars, *traced.jaxpr.invars]), read_by_rules
+    shapes = [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in inputs]
+    return _Fingerprinter().of_option(jax.make_jaxpr(derivative)(shapes, scalars))
 
 
 def trace(
@@ -166,12 +166,12 @@ def trace(
     data = [variable for variable in _needed_variables(jaxpr, jaxpr.outvars) if variable in positions]
     inputs = [*jaxpr.invars[:count], *jaxpr.constvars, *data]
 
+    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
+    scalars = np.array([atom.val for atom in atoms if _is_real_literal(atom)], dtype=float)  # pyright: ignore
+
     fingerprinter = _Fingerprinter()
     key = fingerprinter.of_jaxpr(jaxpr, inputs, with_numbers=False)
     if fingerprinter.saw_custom_rule:
-        key = key, _derivative_key(closed, count)
-
-    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
-    scalars = np.array([atom.val for atom in atoms if _is_real_literal(atom)], dtype=float)  # pyright: ignore
+        key = key, _derivative_key(_Code(jaxpr, inputs, key), inputs, count, scalars)
     arrays = (*closed.consts, *(load(positions[variable]) for variable in data))
     return Program(_Code(jaxpr, inputs, key), arrays, scalars)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from darkmatter_jax.inputs.checks import suggests_keywords
 from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.moments import BoundMoments, bind, require_finite_moments
 from darkmatter_jax.inputs.parameters import Params
@@ -21,6 +22,7 @@ def _solve_at(moments: BoundMoments, values: Array) -> Solution:
 _solve_at_one = jax.jit(_solve_at)
 
 
+@suggests_keywords
 def log_likelihood(moments: Moments, params: Params, data: Any, *, batched: bool = False) -> Array:
     """The limited-information log-likelihood ℓ: that of the exponential tilt of the moments at ``params``.
 

@@ -1,0 +1,104 @@
+"""The ``darkmatter`` command: a report on a built-in economy."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+import darkmatter_jax as dm
+from darkmatter_jax.inputs.checks import require_choice
+from darkmatter_jax.report import Report, number
+
+_SEED = 0
+
+
+class _Study(NamedTuple):
+    title: str
+    params: dict[str, Any]
+    fragility: dm.Fragility
+    interval: dm.FragilityInterval | None = None
+
+
+def _bill_rate(settings: dict[str, float]) -> _Study:
+    for name in settings:
+        require_choice("setting", name, ["gamma"])
+    economy = dm.models.BillRate(**settings)
+    interval = dm.fragility_interval(economy.model, economy.params, economy.data, key=jax.random.key(_SEED))
+    title = "US consumption growth and the real bill rate, 1959Q3-2009Q3 (data: FRED, by way of statsmodels)"
+    return _Study(title, economy.params, interval.fragility, interval)
+
+
+def _disaster(settings: dict[str, Any]) -> _Study:
+    for name in settings:
+        require_choice("setting", name, dm.models.RareDisaster().params)
+    economy = dm.models.RareDisaster(**settings)
+    return _Study("Rare disasters, in the population", economy.params, economy.fragility())
+
+
+_ECONOMIES: dict[str, Callable[[dict[str, float]], _Study]] = {"bill-rate": _bill_rate, "disaster": _disaster}
+
+
+def _setting(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        if math.isfinite(float(value)):
+            return name.strip(), float(value)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not NAME=NUMBER, such as gamma=5")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="darkmatter",
+        description="Measure the dark matter of a built-in asset pricing model.",
+        epilog="To measure your own model or data, call darkmatter_jax.fragility from Python.",
+    )
+    parser.add_argument(
+        "economy",
+        nargs="?",
+        default="bill-rate",
+        help="bill-rate (the default): a consumption model on US data; disaster: a rare-disaster economy",
+    )
+    parser.add_argument(
+        "--set", type=_setting, action="append", default=[], metavar="NAME=NUMBER", help="change a parameter"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
+    values = ", ".join(f"{name} = {number(value)}" for name, value in study.params.items())
+    results = [result for result in (study.fragility, study.interval, overfitting) if result is not None]
+    return "\n\n".join([Report(study.title, [f"Parameters: {values}."]).text(), *map(str, results)])
+
+
+def _as_json(economy: str, study: _Study, overfitting: dm.limits.Law) -> str:
+    document = {
+        "economy": economy,
+        "params": {name: float(value) for name, value in study.params.items()},
+        **study.fragility.to_dict(),
+        "interval": None if study.interval is None else study.interval.to_dict(),
+        "overfitting": overfitting.to_dict(),
+    }
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command. Bad arguments and refused calibrations exit with status 2."""
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    try:
+        require_choice("economy", arguments.economy, _ECONOMIES)
+        study = _ECONOMIES[arguments.economy](dict(arguments.set))
+    except (ValueError, dm.EstimationError) as error:
+        parser.exit(2, f"darkmatter: {error}\n")
+    overfitting = dm.limits.overfitting(study.fragility.eigenvalues)
+    print(_as_json(arguments.economy, study, overfitting) if arguments.json else _as_text(study, overfitting))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""A NumPy and SciPy twin of the numerical core, for checking results and as a yardstick for speed.
+
+It shares no code with the JAX engine, and where there is a choice it uses another algorithm. It takes plain
+float arrays and checks nothing.
+"""
+
+from darkmatter_jax.reference import limits
+from darkmatter_jax.reference.covariance import LongRunCovariance, clustered, hac, robust
+from darkmatter_jax.reference.measure import Fragility, fragility, fragility_from_information, jacobian, power_bound
+from darkmatter_jax.reference.tilting import Tilt, log_likelihood, tilt
+
+__all__ = [
+    "Fragility",
+    "LongRunCovariance",
+    "Tilt",
+    "clustered",
+    "fragility",
+    "fragility_from_information",
+    "hac",
+    "jacobian",
+    "limits",
+    "log_likelihood",
+    "power_bound",
+    "robust",
+    "tilt",
+]

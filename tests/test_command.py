@@ -1,0 +1,45 @@
+import json
+
+import pytest
+from numpy.testing import assert_allclose
+
+import darkmatter_jax as dm
+from darkmatter_jax.__main__ import main
+
+
+def test_the_default_report_is_on_real_data_and_says_that_it_rejects(capsys):
+    main([])
+    text = " ".join(capsys.readouterr().out.split())
+    for phrase in ("1959Q3", "dark matter", "REJECT", "95% interval", "overfitting"):
+        assert phrase in text
+
+
+def test_json_holds_the_library_s_numbers(capsys):
+    main(["--json", "--set", "gamma=5"])
+    report = json.loads(capsys.readouterr().out)
+    assert_allclose(report["dark_matter"], dm.models.BillRate(gamma=5).fragility().dark_matter)
+    assert_allclose(report["overfitting"]["mean"], 2 * report["total"] - 3)
+    assert report["interval"]["low"] < report["interval"]["high"]
+
+
+def test_a_built_in_economy(capsys):
+    main(["disaster", "--set", "p=0.0031", "--set", "xi=3.179"])
+    assert "17,204" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["disastr"], "Did you mean 'disaster'"),
+        (["disaster", "--set", "xii=4"], "Did you mean 'xi'"),
+        (["disaster", "--set", "xi=2"], "infinite"),
+        (["--set", "gamma"], "NAME=NUMBER"),
+        (["--set", "gamma=nan"], "NAME=NUMBER"),
+    ],
+)
+def test_bad_arguments_exit_with_a_message(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    output = capsys.readouterr()
+    assert message in output.err
+    assert not output.out
