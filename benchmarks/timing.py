@@ -27,4 +27,5 @@ def race(*runs, rounds=5):
 
 def machine():
     """What the figures were measured on."""
-    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}"
+    versions = f"Python {platform.python_version()}, JAX {jax.__version__}, NumPy {np.__version__}"
+    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {versions}"

@@ -28,7 +28,7 @@ def test_kernels_match_arch(kernel, peer, shift):
     assert_allclose(dm.long_run_covariance(SERIES, dm.HAC(kernel, 6)).matrix, expected, rtol=1e-10)
 
 
-@pytest.mark.parametrize("lags", [0, 4, 300])
+@pytest.mark.parametrize("lags", [0, 4, 16, 17, 300])
 def test_lags_are_newey_west_as_in_statsmodels(lags):
     expected = sandwich_covariance.S_hac_simple(SERIES, nlags=lags) / N
     assert_allclose(dm.long_run_covariance(SERIES, dm.HAC(lags=lags, center=False)).matrix, expected, rtol=1e-10)

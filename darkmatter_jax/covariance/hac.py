@@ -5,11 +5,11 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import RULES
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
-from darkmatter_jax.covariance.kernels import KERNELS, weighted_autocovariances
+from darkmatter_jax.covariance.kernels import KERNELS, MOST_DIRECT_LAGS, by_lags, by_transform
 from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
@@ -123,8 +123,12 @@ class HAC(Covariance):
             # Recolouring the rows, and not their covariance, keeps the digits of nearly collinear columns.
             residuals = inverse(jnp.eye(size) - fitted.matrix) @ residuals
         weights = kernel.weight(jnp.arange(rows) / bandwidth)
+        if self.rule is None and self.kernel != "quadratic-spectral":
+            total = lax.cond(bandwidth <= MOST_DIRECT_LAGS + 1, by_lags, by_transform, residuals, weights)
+        else:
+            total = by_transform(residuals, weights)
         return LongRunCovariance.of(
-            weighted_autocovariances(residuals, weights) * jnp.outer(scales, scales) / rows,
+            total * jnp.outer(scales, scales) / rows,
             self._method,
             names,
             df=rows / (2 * weights @ weights - 1),

@@ -1,5 +1,6 @@
 """Lag windows, and the sum of autocovariances that they weight."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from darkmatter_jax.numerics.batching import map_in_chunks
 
 # Long series are transformed a few columns at a time, or the padded copies would set the peak memory.
 _TRANSFORM_BYTES = 2**26
+MOST_DIRECT_LAGS = 16
 
 
 class Kernel(NamedTuple):
@@ -50,7 +52,17 @@ def padded_length(least: int) -> int:
     return min(odd << max((-(-least // odd) - 1).bit_length(), 1) for odd in (1, 3, 5, 9, 15, 25, 27, 45))
 
 
-def weighted_autocovariances(series: Array, weights: Array) -> Array:
+def by_lags(series: Array, weights: Array) -> Array:
+    """As ``by_transform``, in O(n) time, if no weight lies beyond ``MOST_DIRECT_LAGS``."""
+    rows = series.shape[1]
+    lags = min(MOST_DIRECT_LAGS, rows - 1)
+    padded, weights = jnp.pad(series, ((0, 0), (lags, 0))), weights.at[0].multiply(0.5)
+    terms = (weights[lag] * padded[:, lags - lag : lags - lag + rows] for lag in range(lags + 1))
+    half = functools.reduce(jnp.add, terms) @ series.T
+    return half + half.T
+
+
+def by_transform(series: Array, weights: Array) -> Array:
     """Σ over rows s and t of ``weights[|s − t|] x_s x_t'`` for a (k, n) series, in O(n log n) time."""
     rows = series.shape[1]
     length = padded_length(2 * rows - 1)

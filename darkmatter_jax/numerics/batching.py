@@ -5,24 +5,30 @@ loop on one core, so a direct call hands pieces of the batch to host threads.
 """
 
 import functools
+import math
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from darkmatter_jax.numerics.status import is_traced
+
+T = TypeVar("T")
 
 _CPU_CHUNK_BYTES = 2**18
 _CPU_CHUNK_LANES = 64
 _ACCELERATOR_CHUNK_BYTES = 2**28
 # Enough work to hide the cost of a dispatch, and little enough to share out evenly.
-_TASK_BYTES = 2**24
+_TASK_BYTES = 2**23
 _SMALL_BATCH_BYTES = 2**20
+_ALIGNMENT = 64
 
 
 def chunk_size(lane_bytes: int) -> int:
@@ -55,6 +61,18 @@ def map_in_chunks(function: Callable[[Any], Any], lanes: Any, chunk: int) -> Any
     return jax.tree.map(lambda leaf: leaf.reshape(chunks * chunk, *leaf.shape[2:])[:count], results)
 
 
+def chunked_under_vmap(function: Callable[[jax.Array], T]) -> Callable[[jax.Array], T]:
+    """Make a caller's ``vmap`` of this function of one array run in chunks too."""
+    chunked = custom_vmap(function)
+
+    @chunked.def_vmap
+    def rule(count: int, _: Any, lanes: jax.Array) -> tuple[T, Any]:
+        results = map_in_chunks(function, lanes, chunk_size(lanes.dtype.itemsize * math.prod(lanes.shape[1:])))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return chunked
+
+
 def _map_shared(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, chunk: int) -> Any:
     # The checkpoint keeps a gradient from storing the intermediate arrays of every lane at once.
     return map_in_chunks(jax.checkpoint(functools.partial(function, shared), prevent_cse=False), lanes, chunk)
@@ -71,6 +89,19 @@ _run_on_one_core = jax.jit(
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _aligned_like(array: np.ndarray) -> np.ndarray:
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][: array.nbytes].view(array.dtype).reshape(array.shape)
+
+
+def _aligned(piece: np.ndarray, buffer: np.ndarray) -> np.ndarray:
+    """JAX reads aligned memory in place. Anything else it copies to fresh pages, at many times the cost of this."""
+    if piece.flags.c_contiguous and piece.ctypes.data % _ALIGNMENT == 0:
+        return piece
+    buffer[...] = piece
+    return buffer
 
 
 def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane_bytes: int) -> Any:
@@ -93,14 +124,15 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
     # Evaluated now even inside a caller's jit, where it becomes a constant.
     with jax.ensure_compile_time_eval():
         shared = jax.device_put(shared)
-    lanes = jax.tree.map(np.asarray, lanes)
+    lanes, scratch = jax.tree.map(np.asarray, lanes), threading.local()
 
     def run_task(start: int) -> Any:
         # The last task overlaps the one before it, so that all have one shape.
         first = min(start, count - task)
-        results = _run_on_one_core(
-            function, shared, jax.tree.map(lambda leaf: leaf[first : first + task], lanes), chunk
-        )
+        if not hasattr(scratch, "buffers"):
+            scratch.buffers = jax.tree.map(lambda leaf: _aligned_like(leaf[:task]), lanes)
+        piece = jax.tree.map(lambda leaf, buffer: _aligned(leaf[first : first + task], buffer), lanes, scratch.buffers)
+        results = _run_on_one_core(function, shared, piece, chunk)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[start - first :], results)
 
     with ThreadPoolExecutor(cores) as pool:

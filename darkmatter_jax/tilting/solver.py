@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from darkmatter_jax.numerics.batching import chunked_under_vmap
 from darkmatter_jax.numerics.linalg import eliminate, whitener
 from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
 from darkmatter_jax.numerics.status import Status, first_failure
@@ -105,6 +106,7 @@ def _propose(matrix: Array, series: Array, eta: Array, notes: _Notes) -> Proposa
 
 
 @jax.custom_jvp
+@chunked_under_vmap
 def solve(matrix: Array) -> Solution:
     """Tilt one (n, k) moment matrix."""
     rows, size = matrix.shape
