@@ -9,6 +9,22 @@ jax.config.update("jax_enable_x64", True)
 
 from darkmatter_jax import limits, models
 from darkmatter_jax.covariance import HAC, Clustered, LongRunCovariance, Robust, long_run_covariance
+from darkmatter_jax.estimators import (
+    Comparison,
+    ConfidenceSet,
+    Fit,
+    Minima,
+    c_test,
+    confidence_set,
+    gel,
+    gmm,
+    k_test,
+    mle,
+    multistart,
+    s_test,
+    score,
+    side_by_side,
+)
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.model import Model
 from darkmatter_jax.measure import (
@@ -27,24 +43,38 @@ from darkmatter_jax.tilting import Tilt, log_likelihood, tilt
 __all__ = [
     "HAC",
     "Clustered",
+    "Comparison",
+    "ConfidenceSet",
     "EstimationError",
+    "Fit",
     "Fragility",
     "FragilityInterval",
     "HypothesisTest",
     "Information",
     "LongRunCovariance",
+    "Minima",
     "Model",
     "Robust",
     "Status",
     "Tilt",
+    "c_test",
+    "confidence_set",
     "fragility",
     "fragility_from_information",
     "fragility_interval",
+    "gel",
+    "gmm",
     "information",
+    "k_test",
     "limits",
     "log_likelihood",
     "long_run_covariance",
+    "mle",
     "models",
+    "multistart",
     "population_fragility",
+    "s_test",
+    "score",
+    "side_by_side",
     "tilt",
 ]

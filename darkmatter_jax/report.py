@@ -1,8 +1,8 @@
-"""Lay out a title, tables and notes as plain text or HTML. Users' names stay text in both."""
+"""Lay out a title, tables and notes as plain text, HTML or LaTeX. Users' names stay text in all three."""
 
 import html
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,6 +11,13 @@ import jax
 from darkmatter_jax.numerics.status import Status, is_traced
 
 _WIDTH = 88
+# A bracket or star that opens a row would be read as an option of the line break before it.
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "#$%&_{}"}
+    | {character: "{" + character + "}" for character in "[*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
 
 
 class Table(NamedTuple):
@@ -19,12 +26,14 @@ class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
-    def render(self, style: str) -> str:
+    def render(self, style: str, escape: Callable[[str], str] = str) -> str:
         from tabulate import tabulate  # slow to import, and only printing needs it
 
-        cells = [[str(label), *map(number, values)] for label, *values in self.rows]
+        cells = [[escape(str(label)), *(escape(number(value)) for value in values)] for label, *values in self.rows]
         alignment = ["left", *["right"] * (len(cells[0]) - 1)]
-        return tabulate(cells, self.headers, style, disable_numparse=True, colalign=alignment)
+        return tabulate(
+            cells, [escape(str(header)) for header in self.headers], style, disable_numparse=True, colalign=alignment
+        )
 
 
 class Report(NamedTuple):
@@ -41,6 +50,17 @@ class Report(NamedTuple):
         parts = (part.render("html") if isinstance(part, Table) else _tag("p", part) for part in self.parts)
         return "\n".join([_tag("h4", self.title), *parts])
 
+    def latex(self) -> str:
+        parts = (
+            part.render("latex_raw", _escape) if isinstance(part, Table) else f"{{\\footnotesize {_escape(part)}\\par}}"
+            for part in self.parts
+        )
+        return "\n\n".join(parts)
+
+
+def _escape(text: str) -> str:
+    return text.translate(_LATEX)
+
 
 def _wrap(paragraph: str) -> str:
     return textwrap.fill(paragraph, _WIDTH, break_on_hyphens=False)
@@ -51,7 +71,9 @@ def _tag(name: str, text: str) -> str:
 
 
 def number(value: Any) -> str:
-    """Four significant digits, and whole numbers with separators from a thousand up."""
+    """Four significant digits, and whole numbers with separators from a thousand up. Text is kept."""
+    if isinstance(value, str):
+        return value
     value = float(value)
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
@@ -68,6 +90,12 @@ class Printable(eqx.Module):
     def report(self) -> Report:
         """The tables and notes that ``print`` shows."""
         raise NotImplementedError
+
+    def to_latex(self) -> str:
+        """The report's tables and notes as LaTeX, to go inside a ``table`` environment. No package is needed."""
+        if not self._is_single():
+            raise ValueError("This is a batch of results. Select one with jax.tree.map(lambda leaf: leaf[i], results).")
+        return jax.device_get(self).report().latex()
 
     def _scalar(self) -> Any:
         """A field that has no axes unless the result is a batch."""

@@ -21,6 +21,7 @@ LAYERS = [
     "tilting",
     "limits",
     "measure",
+    "estimators",
     "models",
     "__main__",
 ]

@@ -76,6 +76,11 @@ class LongRunCovariance(Printable):
         )
 
     @property
+    def status_as_weight(self) -> Array:
+        """The status for a use that inverts the matrix."""
+        return first_failure((self.status != Status.OK, self.status), (~self.definite, Status.REDUNDANT_MOMENTS))
+
+    @property
     def conventions(self) -> str:
         """How the estimate was made, in words."""
         text = self.method.format(
@@ -106,6 +111,18 @@ class Covariance(eqx.Module):
 
     def check_shape(self, rows: int, columns: int) -> None:
         """Refuse a series that these options do not fit."""
+
+    def with_form(self, form: Array) -> "Covariance":
+        """This estimator with BIC's choice of prewhitening already made, unless ``form`` is negative."""
+        return self
+
+    def held_at(self, estimate: LongRunCovariance) -> "Covariance":
+        """This estimator with the choices that it made for an estimate, so that it is smooth in the series."""
+        return self
+
+    def quadratic_for(self, series: Array) -> "Covariance":
+        """The nearest estimator that is a fixed quadratic form, tuned to a (1, n) series."""
+        return self
 
     def explain_singular(self, matrix: np.ndarray, names: Sequence[str]) -> str:
         """Why the estimate for this (n, k) matrix cannot be inverted."""

@@ -1,5 +1,6 @@
 """The covariance of rows that are serially correlated."""
 
+import copy
 from typing import Any
 
 import equinox as eqx
@@ -47,6 +48,7 @@ class HAC(Covariance):
     prewhiten: bool | str = eqx.field(static=True)
     center: bool = eqx.field(static=True)
     column_weights: Any
+    _form: Array | None = eqx.field(default=None, repr=False)
 
     @suggests_keywords
     def __init__(
@@ -96,6 +98,26 @@ class HAC(Covariance):
                 "data, a fixed bandwidth with prewhiten=False, or dm.Robust()."
             )
 
+    def _with(self, **changes: Any) -> "HAC":
+        """A copy, made without the checks that only a user's options need."""
+        changed = copy.copy(self)
+        for name, value in changes.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+    def with_form(self, form: Array) -> "HAC":
+        return self._with(_form=form)
+
+    def held_at(self, estimate: LongRunCovariance) -> "HAC":
+        return self._with(rule=None, bandwidth=estimate.bandwidth, column_weights=None, _form=estimate.prewhitening)
+
+    def quadratic_for(self, series: Array) -> "HAC":
+        plain = self._with(prewhiten=False, column_weights=None)
+        if self.prewhiten:
+            # A bandwidth meant for prewhitened residuals would be too short.
+            plain = plain._with(rule=self.rule or "andrews")
+        return plain.held_at(plain.estimate(series, ()))
+
     def filtered(self, series: Array) -> tuple[Filter, Array]:
         """The filter fitted to the standardised deviations of a (k, n) series, and the scale of each column."""
         deviations = self.deviations(series)
@@ -103,7 +125,7 @@ class HAC(Covariance):
         scales = jnp.sqrt(jnp.where(squares > 0, squares, 1))
         standard = deviations / scales[:, None]
         if self.prewhiten:
-            return fit_filter(standard, choose=self.prewhiten == "bic"), scales
+            return fit_filter(standard, choose=self.prewhiten == "bic", chosen=self._form), scales
         size = len(series)
         return Filter(jnp.zeros((size, size)), standard, jnp.int32(NONE), jnp.array(False), jnp.array(True)), scales
 

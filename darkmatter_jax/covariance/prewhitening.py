@@ -9,7 +9,7 @@ from jax import Array, lax
 from darkmatter_jax.covariance.bandwidth import lag, ratio_or_zero
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 
-NONE, DIAGONAL, FULL = range(3)
+UNDECIDED, NONE, DIAGONAL, FULL = range(-1, 3)
 # The norm of A to the power 2^48 gives the spectral radius to about 1e-13.
 _SQUARINGS = 48
 
@@ -77,7 +77,7 @@ def _form_by_bic(residual_products: Array, pairs: int, definite: Array) -> Array
     return jnp.where(definite, jnp.argmin(jnp.where(eligible, criteria, jnp.inf)), jnp.argmin(alone))
 
 
-def fit_filter(series: Array, *, choose: bool) -> Filter:
+def fit_filter(series: Array, *, choose: bool, chosen: Array | None = None) -> Filter:
     """Fit the filter to a standardised (k, n) series by least squares: the full one, or the one that BIC prefers."""
     rows = series.shape[1]
     lagged = lag(series)
@@ -93,6 +93,7 @@ def fit_filter(series: Array, *, choose: bool) -> Filter:
         after_diagonal = present - cross * roots - (cross * roots).T + past * jnp.outer(roots, roots)
         products = jnp.stack([present, after_diagonal, present - explained @ explained.T])
         form = _form_by_bic(lax.stop_gradient(products), rows - 1, definite).astype(jnp.int32)
+        form = form if chosen is None else jnp.where(chosen == UNDECIDED, form, chosen)
         matrix = jnp.where(form == FULL, matrix, jnp.diag(jnp.where(form == DIAGONAL, roots, 0)))
 
     # The customary cap of 0.97 would understate the covariance of interest rates and price ratios many times over.

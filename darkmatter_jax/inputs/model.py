@@ -64,3 +64,9 @@ class Model(eqx.Module):
     def __call__(self, params: Params, data: Any) -> dict[Any, Any]:
         baseline, restrictions = self.parts(params, data)
         return baseline | restrictions
+
+
+def require_model(model: Any) -> None:
+    """Refuse a bare moment function where a baseline and restrictions are needed."""
+    if not isinstance(model, Model):
+        raise TypeError(f"`model` must be a dm.Model(baseline=..., restrictions=...), but is a {type(model).__name__}.")

@@ -1,7 +1,7 @@
 """Bind a moment function to its parameters and data, as one value that compiled code can take."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -37,6 +37,12 @@ class Signature:
     @property
     def free_names(self) -> tuple[str, ...]:
         return tuple(self.layout.names[position] for position in self.free)
+
+    def with_nuisance(self, names: Iterable[Any]) -> "Signature":
+        """The same free parameters, with those named as nuisance."""
+        named, free = self.layout.positions(names), sorted(self.free)
+        theta, nuisance = (tuple(at for at in free if (at in named) == role) for role in (False, True))
+        return dataclasses.replace(self, theta=theta, nuisance=nuisance)
 
     @property
     def matrix_bytes(self) -> int:
@@ -148,17 +154,20 @@ def _reads_column(moments: BoundMoments, matrix: Any, column: tuple[int, ...]) -
     return not np.array_equal(given(filled), given(blanked), equal_nan=True)
 
 
-def bind(moments: Moments, params: Params, data: Any, *, batched: bool = False) -> tuple[BoundMoments, Sample]:
+def bind(
+    moments: Moments, params: Params, data: Any, *, batched: bool = False, fixed: Iterable[Any] = ()
+) -> tuple[BoundMoments, Sample]:
     """Trace a moment function or ``Model`` afresh, and check its parameters, its shape and the data it reads."""
     require_64_bit()
     if not callable(moments):
         raise TypeError(f"The moments must be a function of (params, data), but are a {type(moments).__name__}.")
     layout, values = flatten(params, batched=batched)
-    fixed = layout.positions(moments.fixed) if isinstance(moments, Model) else ()
-    nuisance = layout.positions(moments.nuisance) if isinstance(moments, Model) else ()
-    if both := [layout.names[position] for position in nuisance if position in fixed]:
+    known = layout.positions(moments.fixed) if isinstance(moments, Model) else ()
+    nuisance = moments.nuisance if isinstance(moments, Model) else ()
+    if both := [layout.names[position] for position in layout.positions(nuisance) if position in known]:
         raise ValueError(f"{listing(both)} cannot be both nuisance and fixed. Choose one.")
-    theta = tuple(position for position in range(len(layout.names)) if position not in fixed + nuisance)
+    known += layout.positions(fixed)
+    free = tuple(position for position in range(len(layout.names)) if position not in known)
     sample, described = Sample(data), []
 
     def blocks(leaves: list[Array], arrays: list[Array]) -> list[Array]:
@@ -170,7 +179,7 @@ def bind(moments: Moments, params: Params, data: Any, *, batched: bool = False) 
         return [block for part in parts for block in part.values()]
 
     program = call_with_advice(lambda: trace(blocks, layout.shapes, sample.shapes, sample.load), layout, sample)
-    signature = Signature(layout, theta, nuisance, *described)
+    signature = Signature(layout, free, (), *described).with_nuisance(nuisance)
     require_rows(signature.rows, len(signature.moment_names), least=len(signature.moment_names) + 1)
 
     def reads(matrix: Any, column: tuple[int, ...]) -> bool:

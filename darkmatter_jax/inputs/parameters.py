@@ -54,6 +54,11 @@ class Layout:
         """One array per parameter, arranged as the user gave them."""
         return leaves[0] if self.keys is None else dict(zip(self.keys, leaves, strict=True))
 
+    def split(self, values: Any) -> list[Any]:
+        """One array per parameter, from flat values along the last axis."""
+        pairs = zip(self._spans.values(), self.shapes, strict=True)
+        return [values[..., span.start : span.stop].reshape((*values.shape[:-1], *shape)) for span, shape in pairs]
+
     def leaves(self, values: Array, free: Array, positions: Sequence[int]) -> list[Array]:
         """One array per parameter, from ``values`` with the elements at ``positions`` replaced by ``free``."""
         slots, leaves = {position: slot for slot, position in enumerate(positions)}, []
@@ -74,11 +79,8 @@ class Layout:
         Parameters with no such element are left out; other elements of an array get ``filler``.
         """
         whole = jnp.full((*values.shape[:-1], len(self.names)), filler).at[..., np.array(positions)].set(values)
-        parts = {
-            key: whole[..., span.start : span.stop].reshape((*values.shape[:-1], *shape))
-            for (key, span), shape in zip(self._spans.items(), self.shapes, strict=True)
-            if set(span) & set(positions)
-        }
+        pairs = zip(self._spans.items(), self.split(whole), strict=True)
+        parts = {key: part for (key, span), part in pairs if set(span) & set(positions)}
         return parts["params"] if self.keys is None else parts
 
 

@@ -3,50 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from darkmatter_jax.inputs.checks import listing
-from darkmatter_jax.inputs.moments import Signature, call_with_advice
+from darkmatter_jax.inputs.functions import Function, trace_function
+from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Params
-from darkmatter_jax.numerics.tracing import Program, trace
 
 Feature = Callable[[Params], Any]
-"""``feature(params)``: a number, or an array or pytree of them."""
+"""``feature(params)``: a number, an array, or a dict of them."""
 
 
-def trace_feature(feature: Feature | None, signature: Signature) -> Program | None:
+def trace_feature(feature: Feature | None, signature: Signature) -> Function | None:
     """Trace the user's feature afresh."""
     if feature is None:
         return None
-    if not callable(feature):
-        raise TypeError(f"`feature` must be a function of the parameters, such as lambda p: p[{feature!r}].")
-
-    def values(leaves: list[Array], _: list[Array]) -> list[Array]:
-        outputs = jax.tree.leaves(feature(signature.layout.structure(leaves)))
-        if not 0 < (size := sum(map(np.size, outputs))) <= len(signature.theta):
-            raise ValueError(
-                f"The feature has {size} values. It needs at least one, and no more than the baseline's "
-                f"{len(signature.theta)} parameters."
-            )
-        return outputs
-
-    return call_with_advice(lambda: trace(values, signature.layout.shapes), signature.layout)
+    function, most = trace_function(feature, signature.layout), len(signature.theta)
+    if len(function.names) > most:
+        raise ValueError(f"The feature has {len(function.names)} values, more than the baseline's {most} parameters.")
+    return function
 
 
-@jax.jit(static_argnums=1)
-def feature_jacobian(feature: Program | None, signature: Signature, values: Array) -> Array | None:
+def feature_jacobian(feature: Function | None, signature: Signature, values: Array) -> Array | None:
     """The feature's derivative in the free parameters."""
-    if feature is None:
-        return None
-
-    def flat(free: Array) -> Array:
-        outputs = feature(signature.layout.leaves(values, free, signature.free))
-        return jnp.concatenate([jnp.ravel(output) for output in outputs], dtype=float)
-
-    return jax.jacfwd(flat)(values[np.array(signature.free)])
+    return None if feature is None else feature.linearise(signature, values)[1]
 
 
 def explain_feature(jacobian: Any, signature: Signature) -> str:

@@ -16,6 +16,7 @@ from darkmatter_jax.inputs.checks import (
     require_choice,
     suggests_keywords,
 )
+from darkmatter_jax.inputs.functions import Function
 from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Layout, Params, flatten
 from darkmatter_jax.measure.feature import Feature, explain_feature, feature_jacobian, trace_feature
@@ -24,7 +25,6 @@ from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.spectrum import Roots, compare
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed
-from darkmatter_jax.numerics.tracing import Program
 
 # Room for matrices that were stored with only seven digits.
 _ROUNDING = 1e-6
@@ -61,7 +61,7 @@ def _is_symmetric(matrix: Any) -> Any:
 
 
 @jax.jit(static_argnums=3)
-def _compare(baseline: Array, full: Array, feature: Program | None, signature: Signature, values: Array) -> Fragility:
+def _compare(baseline: Array, full: Array, feature: Function | None, signature: Signature, values: Array) -> Fragility:
     size = len(baseline)
     # With the nuisance parameters first, the last block of the Cholesky factor is the root of I_Q(θ|ψ).
     full = jnp.roll(full, -size, axis=(0, 1))

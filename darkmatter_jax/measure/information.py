@@ -14,7 +14,7 @@ from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.checks import listing, require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Moments
-from darkmatter_jax.inputs.moments import BoundMoments, bind, require_finite_moments
+from darkmatter_jax.inputs.moments import BoundMoments, Signature, bind, require_finite_moments
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.batching import map_in_chunks
 from darkmatter_jax.numerics.linalg import whitener
@@ -62,30 +62,45 @@ class Information(Printable):
         return Report("Information", parts)
 
 
-def mean_jacobian(moments: BoundMoments, weights: Array) -> Array:
+def directions_at_once(signature: Signature) -> int:
+    """How many derivatives of the moment matrix to hold in memory together."""
+    return max(_JACOBIAN_BYTES // signature.matrix_bytes, 1)
+
+
+def mean_jacobian(moments: BoundMoments, weights: Array, at: Array | None = None) -> Array:
     """The derivative of the weighted mean of the moments, a few parameters at a time if the sample is large."""
-    point = moments.point
+    point = moments.point if at is None else at
 
     def column(direction: Array) -> Array:
         terms = jax.jvp(moments, [point], [direction])[1] * weights
         mean = terms.sum(axis=1)
         return mean - lax.stop_gradient(jnp.where(jnp.abs(mean) < _CANCELLED * jnp.abs(terms).sum(axis=1), mean, 0))
 
-    return map_in_chunks(column, jnp.eye(len(point)), max(_JACOBIAN_BYTES // moments.signature.matrix_bytes, 1)).T
+    return map_in_chunks(column, jnp.eye(len(point)), directions_at_once(moments.signature)).T
+
+
+def _s_test(statistic: Array, covariance: LongRunCovariance) -> HypothesisTest:
+    null, df = "the moments hold at these parameters", len(covariance.matrix)
+    return HypothesisTest.of("S", null, statistic, df, covariance.df, covariance.status_as_weight)
+
+
+def zero_mean_test(series: Array, covariance: LongRunCovariance) -> HypothesisTest:
+    """The S test that a (k, n) series with this long-run covariance has mean zero."""
+    return _s_test(series.shape[1] * jnp.sum((whitener(covariance.matrix) @ series.mean(axis=1)) ** 2), covariance)
 
 
 def _assemble(
-    names: tuple[str, ...], jacobian: Array, covariance: LongRunCovariance, white: Array, statistic: Array
+    names: tuple[str, ...], jacobian: Array, covariance: LongRunCovariance, s_test: HypothesisTest
 ) -> Information:
     status = first_failure(
         (covariance.status != Status.OK, covariance.status),
         (~jnp.isfinite(jacobian).all(), Status.NOT_FINITE),
-        (~covariance.definite, Status.REDUNDANT_MOMENTS),
+        (True, covariance.status_as_weight),
     )
-    whitened = white @ jacobian
-    matrix, statistic = nan_unless(status == Status.OK, (whitened.T @ whitened, statistic))
-    s_test = HypothesisTest(statistic, covariance.df, len(jacobian), "S", "the moments hold at these parameters")
-    return Information(jacobian, covariance, matrix, s_test, status, names)
+    whitened = whitener(covariance.matrix) @ jacobian
+    return Information(
+        jacobian, covariance, nan_unless(status == Status.OK, whitened.T @ whitened), s_test, status, names
+    )
 
 
 @jax.jit
@@ -93,10 +108,8 @@ def sample_information(moments: BoundMoments, covariance: Covariance) -> Informa
     """The information in a sample."""
     signature, series = moments.signature, moments(moments.point)
     estimate = covariance.estimate(series, signature.moment_names)
-    white = whitener(estimate.matrix)
-    statistic = signature.rows * jnp.sum((white @ series.mean(axis=1)) ** 2)
     jacobian = mean_jacobian(moments, jnp.asarray(1 / signature.rows))
-    return _assemble(signature.free_names, jacobian, estimate, white, statistic)
+    return _assemble(signature.free_names, jacobian, estimate, zero_mean_test(series, estimate))
 
 
 def are_probabilities(weights: Any) -> Any:
@@ -118,20 +131,27 @@ def population_information(moments: BoundMoments, weights: Array) -> Information
     white = whitener(estimate.matrix)
     # In an endless sample, any failure of the moments beyond the error of the quadrature is detected for certain.
     statistic = jnp.where(jnp.sum((white @ (series @ weights)) ** 2) < 1e-12, 0.0, jnp.inf)
-    return _assemble(signature.free_names, mean_jacobian(moments, weights), estimate, white, statistic)
+    return _assemble(signature.free_names, mean_jacobian(moments, weights), estimate, _s_test(statistic, estimate))
+
+
+def explain_derivative(jacobian: np.ndarray, signature: Signature) -> str | None:
+    """Name a derivative that is not finite, if there is one."""
+    if (finite := np.isfinite(jacobian)).all():
+        return None
+    # One infinite derivative turns the others in its row to NaN.
+    rows, columns = np.nonzero(np.isinf(jacobian) if np.isinf(jacobian).any() else ~finite)
+    return (
+        f"The derivative of moment {signature.moment_names[rows[0]]!r} is not finite in "
+        f"{listing(dict.fromkeys(signature.free_names[column] for column in columns))}. Move away from the edge of "
+        "the parameter space, or look for a root or logarithm of zero, even in the unused branch of a jnp.where."
+    )
 
 
 def explain_information(result: Information, moments: BoundMoments, sample: Sample, covariance: Covariance) -> str:
     """Why the information could not be computed."""
     matrix = require_finite_moments(moments, sample)
-    if not (finite := np.isfinite(result.jacobian)).all():
-        infinite = np.isinf(result.jacobian)
-        rows, columns = np.nonzero(infinite if infinite.any() else ~finite)
-        return (
-            f"The derivative of moment {result.moment_names[rows[0]]!r} is not finite in "
-            f"{listing(dict.fromkeys(result.names[column] for column in columns))}. Move away from the edge of the "
-            "parameter space, or look for a root or logarithm of zero, even in the unused branch of a jnp.where."
-        )
+    if message := explain_derivative(np.asarray(result.jacobian), moments.signature):
+        return message
     if np.abs(matrix).max() > 1e140:
         return "The squares of the moments overflow. Rescale them."
     return covariance.explain_singular(matrix, result.moment_names)

@@ -11,7 +11,8 @@ from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.model import Model
+from darkmatter_jax.inputs.functions import Function
+from darkmatter_jax.inputs.model import Model, require_model
 from darkmatter_jax.inputs.moments import BoundMoments, bind
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.measure.feature import Feature, feature_jacobian, trace_feature
@@ -26,14 +27,13 @@ from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.spectrum import compare, explain_comparison, information_roots, without_each_restriction
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.status import Status, has_failed
-from darkmatter_jax.numerics.tracing import Program
 
 
 class Problem(NamedTuple):
     """A model bound to its parameters and data, and the feature of interest."""
 
     moments: BoundMoments
-    feature: Program | None
+    feature: Function | None
 
     def feature_jacobian(self) -> Array | None:
         return feature_jacobian(self.feature, self.moments.signature, self.moments.values)
@@ -41,11 +41,7 @@ class Problem(NamedTuple):
 
 def pose(model: Model, params: Params, data: Any, feature: Feature | None) -> tuple[Problem, Sample]:
     """Trace and check the model and the feature."""
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"`model` must be a dm.Model(baseline=..., restrictions=...), but is a {type(model).__name__}. "
-            "For a single moment function, see dm.information."
-        )
+    require_model(model)
     moments, sample = bind(model, params, data)
     require(len(moments.signature.theta) > 0, "Every parameter is nuisance or fixed. Leave the baseline at least one.")
     return Problem(moments, trace_feature(feature, moments.signature)), sample

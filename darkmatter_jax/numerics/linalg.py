@@ -103,6 +103,13 @@ def _gram_spectrum_jvp(
     return (values, vectors), (jnp.diag(change), vectors @ rotation)
 
 
+@_lane_by_lane
+def symmetric_spectrum(matrix: Array) -> tuple[Array, Array]:
+    """The ascending eigenvalues and the eigenvectors (columns), for use where no derivative is taken."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
+
+
 def is_definite(covariance: Array, white: Array) -> Array:
     """Whether a covariance, given with its whitener, is safely positive definite in any units."""
     return jnp.sum(white**2 * jnp.diag(covariance)) < 1 / SMALLEST_EIGENVALUE

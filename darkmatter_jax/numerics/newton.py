@@ -23,6 +23,7 @@ class Proposal(NamedTuple):
     slope: Array  # the derivative of the objective along the step
     status: Array  # SEARCHING, or the Status with which to stop at this point
     notes: Any = None  # carried from one accepted point to the next
+    slack: Array | float = 0.0  # how far rounding alone could raise the objective at the next point
 
 
 class _Search(NamedTuple):
@@ -33,7 +34,11 @@ class _Search(NamedTuple):
 
 
 def minimize(
-    propose: Callable[[Array, Any], Proposal], start: Array, notes: Any = None, max_evaluations: int = 200
+    propose: Callable[[Array, Any], Proposal],
+    start: Array,
+    notes: Any = None,
+    max_evaluations: int = 200,
+    project: Callable[[Array], Array] = lambda point: point,
 ) -> tuple[Array, Proposal, Array]:
     """Follow ``propose(point, notes)`` downhill, halving any step that does not decrease the objective.
 
@@ -46,17 +51,17 @@ def minimize(
 
     def advance(search: _Search) -> _Search:
         point, current, length, evaluations = search
-        trial = point + length * current.step
+        trial = project(point + length * current.step)
         proposal = propose(trial, current.notes)
         ceiling = current.value + _SUFFICIENT_DECREASE * length * current.slope + _ROUNDING * jnp.abs(current.value)
-        accepted = (proposal.value <= ceiling) | (evaluations == 0)
+        accepted = (proposal.value <= ceiling + current.slack) | (evaluations == 0)
         point, current = jax.tree.map(
             lambda new, old: jnp.where(accepted, new, old), (trial, proposal), (point, current)
         )
         return _Search(point, current, jnp.where(accepted, 1.0, length / 2), evaluations + 1)
 
     zero = jnp.zeros(())
-    standstill = Proposal(zero, jnp.zeros_like(start), zero, jnp.int32(SEARCHING), notes)
+    standstill = Proposal(zero, jnp.zeros_like(start), zero, jnp.int32(SEARCHING), notes, zero)
     point, last, _, evaluations = lax.while_loop(unfinished, advance, _Search(start, standstill, zero, jnp.int32(0)))
     status = jnp.where(last.status == SEARCHING, jnp.int32(Status.NO_CONVERGENCE), last.status)
     return point, last._replace(status=status), evaluations

@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     INVALID_FEATURE = 7
     INVALID_INPUT = 8
     RESAMPLES_FAILED = 9
+    RUNAWAY = 10
 
     @property
     def explanation(self) -> str:
@@ -40,10 +41,11 @@ _EXPLANATIONS = {
     Status.NOT_FINITE: "The data, a moment or a derivative is missing or infinite. Check the data and parameters.",
     Status.REDUNDANT_MOMENTS: "A moment is constant or a linear combination of others. Drop it.",
     Status.NOT_IDENTIFIED: "The moments do not identify every parameter. Add moments, or fix a parameter.",
-    Status.NO_CONVERGENCE: "The solver ran out of steps. Look for extreme outliers or nearly redundant moments.",
+    Status.NO_CONVERGENCE: "The solver ran out of steps. Try another start, or look for outliers and kinks.",
     Status.BASELINE_USES_NUISANCE: "The baseline depends on a nuisance parameter. Remove it from `nuisance`.",
     Status.INVALID_FEATURE: "The feature is constant, redundant or uses a nuisance parameter. Choose another.",
     Status.INVALID_INPUT: "An input is outside its allowed range. Call the function directly to learn which.",
+    Status.RUNAWAY: "An estimate runs off to infinity. Try another start, or give bounds.",
     Status.RESAMPLES_FAILED: "Too many bootstrap samples were degenerate. Use more data or fewer moments.",
 }
 

@@ -1,10 +1,11 @@
 """Tail probabilities of the χ², F and noncentral χ² laws."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy import special
 
 
@@ -46,3 +47,17 @@ def noncentral_chi2_tail(threshold: Array, df: int, noncentrality: Array) -> Arr
     rate = jnp.maximum(noncentrality[..., None] / 2, 1e-300)
     weights = jnp.exp(terms * jnp.log(rate) - rate - special.gammaln(terms + 1))
     return 1 - jnp.sum(weights * special.gammainc(df / 2 + terms, threshold[..., None] / 2), axis=-1)
+
+
+@jax.jit
+def student_critical_value(level: Array, df: Array) -> Array:
+    """The c with P(|t(df)| ≤ c) = level."""
+
+    def gap(log_square: Array) -> Array:
+        return 1 - level - hotelling_tail(jnp.exp(log_square), 1, df)
+
+    def bisect(gap: Callable[[Array], Array], start: Array) -> Array:
+        return lax.fori_loop(0, 52, lambda index, at: at - jnp.sign(gap(at)) * 32 * 0.5**index, start)
+
+    start = jnp.zeros(jnp.broadcast_shapes(jnp.shape(level), jnp.shape(df)))
+    return jnp.exp(lax.custom_root(gap, start, bisect, lambda line, y: y / line(jnp.ones_like(y))) / 2)

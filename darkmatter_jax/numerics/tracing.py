@@ -175,3 +175,10 @@ def trace(
         key = key, _derivative_key(_Code(jaxpr, inputs, key), inputs, count, scalars)
     arrays = (*closed.consts, *(load(positions[variable]) for variable in data))
     return Program(_Code(jaxpr, inputs, key), arrays, scalars)
+
+
+def arguments_read(function: Callable[[list[Array]], Any], shapes: Sequence[tuple[int, ...]]) -> list[bool]:
+    """Which of a list of float64 arrays the function's output depends on."""
+    jaxpr = jax.make_jaxpr(lambda arguments: function(arguments))(_real(shapes)).jaxpr
+    needed = _needed_variables(jaxpr, jaxpr.outvars)
+    return [variable in needed for variable in jaxpr.invars]

@@ -1,0 +1,98 @@
+"""The autoregressive filter g_t − Σ Φ_j g_{t−j}, which makes serially correlated moments fit for a tilt."""
+
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from darkmatter_jax.covariance.base import Robust
+from darkmatter_jax.numerics.linalg import whitener
+
+_MOST_AUTOMATIC_LAGS = 6
+
+
+def _lags(series: Array, count: int) -> Array:
+    """Lags 1 to ``count`` of a (k, n) series, stacked as (count × k, n), with zeros before the sample."""
+    rows = series.shape[1]
+    padded = jnp.pad(series, ((0, 0), (count, 0)))
+    lagged = [padded[:, count - lag : count - lag + rows] for lag in range(1, count + 1)]
+    return jnp.concatenate(lagged) if lagged else jnp.zeros((0, rows))
+
+
+class Autoregression(eqx.Module):
+    """Fitted coefficients [Φ₁ … Φ_L], of which those beyond ``order`` are zero."""
+
+    coefficients: Array
+    order: Array
+    diagonal: Array
+
+    def kept(self, rows: int) -> Array:
+        """Which rows have all their lags."""
+        return jnp.arange(rows) >= self.order
+
+    def __call__(self, series: Array) -> Array:
+        """The filtered series. A row that lacks a lag becomes zero, which leaves a tilt's η as it is."""
+        if not self.coefficients.size:
+            return series
+        residuals = series - self.coefficients @ _lags(series, self.coefficients.shape[1] // len(series))
+        return jnp.where(self.kept(series.shape[1]), residuals, 0)
+
+    @property
+    def gain(self) -> Array:
+        """I − Σ Φ_j, the filter's effect on a mean."""
+        size = len(self.coefficients)
+        return (
+            jnp.eye(size) - self.coefficients.reshape(size, -1, size).sum(axis=1)
+            if self.coefficients.size
+            else jnp.eye(size)
+        )
+
+
+def fewest_rows(size: int, order: int) -> int:
+    """The rows that a full filter needs, to leave its residuals clear of singular."""
+    return (2 * size + 1) * order + size + 1
+
+
+def _nested_fits(past: Array, cross: Array, counts: np.ndarray) -> Array:
+    """The least-squares coefficients on the first ``count`` regressors, for each count, from one factorisation."""
+    white = whitener(past)
+    return ((cross @ white.T) * (np.arange(len(past)) < counts[:, None, None])) @ white
+
+
+def fit_autoregression(series: Array, lags: int | Literal["auto"]) -> Autoregression:
+    """A full filter of a given order, or the order and form, diagonal or full, that BIC prefers."""
+    size, rows = series.shape
+    most = min(_MOST_AUTOMATIC_LAGS, int(rows ** (1 / 3)), (rows - size - 1) // 3) if lags == "auto" else lags
+    if most == 0:
+        return Autoregression(jnp.zeros((size, 0)), jnp.int32(0), jnp.array(False))
+    deviations = Robust().deviations(series)
+    stacked = jnp.concatenate([deviations, _lags(deviations, most)])[:, most:]
+    products = stacked @ stacked.T
+    past, cross = products[size:, size:], products[:size, size:]
+    if lags != "auto":
+        return Autoregression(_nested_fits(past, cross, np.array([size * most]))[0], jnp.int32(most), jnp.array(False))
+
+    own = np.arange(size)[:, None] + size * np.arange(most)
+    each = jax.vmap(_nested_fits, (0, 0, None))(
+        past[own[:, :, None], own[:, None]], cross[np.arange(size)[:, None], own][:, None], np.arange(most + 1)
+    )
+    candidates = jnp.einsum("iol,ij->oilj", each[:, :, 0], jnp.eye(size)).reshape(most + 1, size, -1)
+    orders = np.arange(most + 1)
+    counts = size * orders
+    full = np.array([order for order in orders[1:] if size > 1 and rows - most >= fewest_rows(size, order)], dtype=int)
+    if len(full):
+        width = size * full[-1]
+        fits = _nested_fits(past[:width, :width], cross[:, :width], size * full)
+        candidates = jnp.concatenate([candidates, jnp.pad(fits, ((0, 0), (0, 0), (0, size * most - width)))])
+        orders, counts = np.append(orders, full), np.append(counts, size**2 * full)
+
+    def log_determinant(coefficients: Array) -> Array:
+        residual = jnp.concatenate([jnp.eye(size), -coefficients], axis=1)
+        return -2 * jnp.log(jnp.diag(whitener(residual @ lax.stop_gradient(products) @ residual.T))).sum()
+
+    criteria = (rows - most) * jax.vmap(log_determinant)(lax.stop_gradient(candidates)) + np.log(rows - most) * counts
+    best = jnp.argmin(jnp.where(jnp.isfinite(criteria), criteria, jnp.inf))
+    return Autoregression(candidates[best], jnp.asarray(orders, jnp.int32)[best], best <= most)

@@ -1,0 +1,221 @@
+"""The one result type of every estimator."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.covariance import LongRunCovariance
+from darkmatter_jax.covariance.autoregression import Autoregression
+from darkmatter_jax.estimators.functions import Estimate, Interval, Uncertainty, delta_method, wald_test
+from darkmatter_jax.estimators.problem import Problem
+from darkmatter_jax.hypothesis import HypothesisTest, after_weighting
+from darkmatter_jax.inputs.checks import require_level
+from darkmatter_jax.inputs.moments import Signature
+from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.numerics.descent import Outcome
+from darkmatter_jax.numerics.linalg import gram_root, has_full_rank
+from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
+from darkmatter_jax.report import Printable, Report, Table, failure
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def weighted_sensitivity(jacobian: Array, root: Array, on_bound: Array) -> tuple[Array, Array]:
+    """Λ = −(G'WG)⁻¹G'W for W = root' root, with parameters on a bound held still, and whether G has full rank."""
+    design = jnp.where(on_bound, 0, root @ jacobian)
+    completed = jnp.concatenate([design, jnp.diag(1.0 * on_bound)])
+    _, spread = gram_root(completed)
+    return -spread @ (design @ spread).T @ root, has_full_rank(completed, spread)
+
+
+class Fit(Printable):
+    """An estimate with its standard errors and tests. Fields that do not apply to the estimator are None.
+
+    Attributes:
+        cov: The covariance of the free parameters, in the order of ``names``.
+        on_bound: Which of them rest on a bound. Those have NaN standard errors, and the others' hold them still.
+        sensitivity: Λ, of shape (parameters, moments): how each estimate moves with the mean of each moment.
+        jacobian: G, the mean derivative of the moments, or of the scores, at the estimate.
+        objective: What was minimised: n ḡ'Wḡ, the LR statistic, or the negative log-likelihood.
+        j_test, lr_test, lm_test: Tests of the overidentifying restrictions.
+        log_likelihood: The exact log-likelihood, or the limited-information one for ``gel``.
+        eta, probabilities: For ``gel``, the multipliers and the implied probability of each row.
+        filter: For ``gel``, the autoregressive filter, with its ``order`` and ``coefficients``.
+        covariance: The long-run covariance of the moments or scores at the estimate.
+        evaluations: How many times the solver evaluated the objective.
+        status: ``Status.OK``, or why the estimates are NaN.
+    """
+
+    cov: Array
+    on_bound: Array
+    sensitivity: Array
+    jacobian: Array
+    objective: Array
+    evaluations: Array
+    status: Array
+    _params: list[Array]
+    _se: list[Array]
+    _uncertainty: Uncertainty
+    _last: Array
+    _culprits: Array
+    _signature: Signature = eqx.field(static=True)
+    title: str = eqx.field(static=True)
+    note: str = eqx.field(static=True, default="")
+    covariance: LongRunCovariance | None = None
+    j_test: HypothesisTest | None = None
+    lr_test: HypothesisTest | None = None
+    lm_test: HypothesisTest | None = None
+    log_likelihood: Array | None = None
+    eta: Array | None = None
+    probabilities: Array | None = None
+    filter: Autoregression | None = None
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        point: Array,
+        outcome: Outcome,
+        *,
+        status: Array,
+        cov: Array,
+        covariance_df: Array,
+        efficient: bool,
+        numbers: dict[str, Array],
+        **fields: Any,
+    ) -> "Fit":
+        """Assemble a fit. ``numbers`` are blanked if it failed; ``efficient`` says if its weight was estimated."""
+        signature, moments, solved = problem.moments.signature, problem.moments, status == Status.OK
+        inflation = jnp.ones(())
+        if efficient:
+            covariance_df, inflation = after_weighting(covariance_df, fields["j_test"].statistic, fields["j_test"].df)
+        free, ordinary = np.array(signature.free), solved & ~outcome.on_bound
+        last, cov = jnp.asarray(moments.values).at[free].set(point), (cov + cov.T) / 2
+        values = jnp.asarray(moments.values).at[free].set(nan_unless(solved, point))
+        se = nan_unless(ordinary, jnp.sqrt(jnp.where(ordinary, jnp.diag(cov), 1)))
+        return cls(
+            cov=jnp.where(jnp.outer(~outcome.on_bound, ~outcome.on_bound), nan_unless(solved, cov), jnp.nan),
+            on_bound=outcome.on_bound,
+            evaluations=outcome.evaluations,
+            status=status,
+            _params=signature.layout.split(values),
+            _se=signature.layout.split(jnp.zeros_like(values).at[free].set(se)),
+            _uncertainty=Uncertainty(
+                values, nan_unless(solved, cov), outcome.on_bound, covariance_df, inflation, status
+            ),
+            _last=last,
+            _culprits=outcome.culprits,
+            _signature=signature,
+            **nan_unless(solved, numbers),
+            **fields,
+        )
+
+    @property
+    def params(self) -> Params:
+        """Every parameter, fixed ones included, in the structure of the start."""
+        return self._signature.layout.structure(self._params)
+
+    @property
+    def se(self) -> Params:
+        """The standard errors, in the same structure. A fixed parameter's is 0."""
+        return self._signature.layout.structure(self._se)
+
+    @property
+    def last_point(self) -> Params:
+        """Where the solver stopped, even if it failed."""
+        return self._signature.layout.structure(self._signature.layout.split(self._last))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The free parameters, in the order of ``cov``."""
+        return self._signature.free_names
+
+    @property
+    def moment_names(self) -> tuple[str, ...]:
+        """The columns of ``sensitivity``."""
+        return self._signature.moment_names if self.j_test is not None else self.names
+
+    @property
+    def converged(self) -> Array:
+        """Whether the first-order condition holds, the parameters are identified, and the curvature is right."""
+        return self.status == Status.OK
+
+    def confidence_interval(self, level: Any = 0.95) -> Interval:
+        """``low`` and ``high`` for each parameter, from a t law that allows for the noise in the covariance."""
+        width, layout = self._uncertainty.multiplier(require_level(level)), self._signature.layout
+
+        def end(sign: int) -> Params:
+            pairs = zip(self._params, self._se, strict=True)
+            return layout.structure([value + sign * (width.T * se.T).T for value, se in pairs])
+
+        return Interval(end(-1), end(1))
+
+    def delta(self, function: Callable[[Params], Any]) -> Estimate:
+        """The estimate of any JAX function of the parameters, with its standard error by the delta method."""
+        return delta_method(function, self._uncertainty, self._signature)
+
+    def wald_test(self, function: Callable[[Params], Any]) -> HypothesisTest:
+        """The Wald test that every value of ``function(params)`` is zero."""
+        return wald_test(function, self._uncertainty, self._signature)
+
+    def rows(self, level: float = 0.95) -> dict[str, tuple[Any, ...]]:
+        """For each parameter element: the estimate, its standard error, the ends of its interval, and a remark."""
+        if self.status.ndim:
+            raise ValueError("This is a batch of fits. Select one with jax.tree.map(lambda leaf: leaf[i], fits).")
+        signature, width = self._signature, float(self._uncertainty.multiplier(require_level(level)))
+        values, errors = (np.concatenate([np.ravel(leaf) for leaf in leaves]) for leaves in (self._params, self._se))
+        remarks = dict(zip(signature.free, np.where(self.on_bound, "on bound", "").tolist(), strict=True))
+        return {
+            name: (value, se, value - width * se, value + width * se, remarks.get(position, "fixed"))
+            for position, (name, value, se) in enumerate(zip(signature.layout.names, values, errors, strict=True))
+        }
+
+    def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
+        """The table of estimates as a pandas frame."""
+        import pandas
+
+        columns = ["estimate", "se", "low", "high", "remark"]
+        return pandas.DataFrame.from_dict(self.rows(level), orient="index", columns=columns).rename_axis("parameter")
+
+    @property
+    def tests(self) -> list[HypothesisTest]:
+        """The tests of the overidentifying restrictions that this estimator has."""
+        return [test for test in (self.lr_test, self.lm_test, self.j_test) if test is not None]
+
+    @property
+    def conventions(self) -> str:
+        """How the fit was made, in words."""
+        notes = [f"Rows: {self._signature.rows:,}.", self.note]
+        if self.filter is not None:
+            form = "diagonal" if self.filter.diagonal else "full"
+            notes.append(f"Filter order: {int(self.filter.order)}" + (f" ({form})." if self.filter.order else "."))
+        if self.covariance is not None:
+            notes.append(self.covariance.conventions)
+        return " ".join(filter(None, notes))
+
+    def report(self) -> Report:
+        if not self.converged:
+            return failure(self.title, self.status)
+        cells = [
+            [name, value, remark, "", ""] if remark else [name, value, se, low, high]
+            for name, (value, se, low, high, remark) in self.rows().items()
+        ]
+        notes = [test.summary for test in self.tests if test.df or test is self.j_test]
+        if self.log_likelihood is not None:
+            notes.append(f"Log-likelihood: {float(self.log_likelihood):.3f}.")
+        if self.on_bound.any():
+            notes.append(
+                "Standard errors hold the parameters on a bound still, and the tests' usual laws may not apply."
+            )
+        table = Table(["parameter", "estimate", "s.e.", "95% low", "95% high"], cells)
+        return Report(self.title, [table, *notes, self.conventions])
+
+
+def finished(outcome: Outcome, *later: tuple[Any, Any]) -> Array:
+    """The status of a fit: that of its search, or else of the first later check that fails."""
+    return first_failure((outcome.status != Status.OK, outcome.status), *later)

@@ -1,0 +1,135 @@
+"""Run any estimator from one start or many, and turn a failure into an error that names its cause."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from darkmatter_jax.estimators.fit import Fit
+from darkmatter_jax.estimators.problem import Problem
+from darkmatter_jax.inputs.checks import dependent_columns, listing
+from darkmatter_jax.inputs.data import Sample
+from darkmatter_jax.inputs.moments import evaluate, require_finite_moments
+from darkmatter_jax.measure.information import explain_derivative, mean_jacobian
+from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE
+from darkmatter_jax.numerics.status import EstimationError, Status, has_failed
+
+_OPTIMIZER_STEPS = 2000
+
+
+class Estimator(eqx.Module):
+    """An estimator with its options."""
+
+    @abc.abstractmethod
+    def fit(self, problem: Problem, launch: Array | None) -> Fit:
+        """Fit from the problem's start. A ``launch`` replaces where the search for the estimate itself begins."""
+
+    @abc.abstractmethod
+    def first_objective(self, point: Array, problem: Problem) -> Array:
+        """What the first search minimises."""
+
+    @abc.abstractmethod
+    def explain_singular(self, problem: Problem) -> str:
+        """Why a covariance at the problem's point cannot be inverted."""
+
+
+def _warm_start(optimizer: Any, estimator: Estimator, problem: Problem, start: Array) -> Array:
+    """The best point that an optax optimizer visits."""
+    import optax  # only needed by those who already use it
+
+    optimizer, (estimator, problem, start) = (
+        optax.with_extra_args_support(optimizer),
+        lax.stop_gradient((estimator, problem, start)),
+    )
+
+    def objective(point: Any) -> Array:
+        return estimator.first_objective(point, problem)
+
+    def advance(_: Array, carry: Any) -> Any:
+        point, state, best, lowest = carry
+        value, gradient = jax.value_and_grad(objective)(point)
+        update, state = optimizer.update(gradient, state, point, value=value, grad=gradient, value_fn=objective)
+        best, lowest = jnp.where(value < lowest, point, best), jnp.fmin(value, lowest)
+        return jnp.clip(point + update, problem.low, problem.high), state, best, lowest
+
+    return lax.fori_loop(0, _OPTIMIZER_STEPS, advance, (start, optimizer.init(start), start, jnp.inf))[2]
+
+
+class _Job(eqx.Module):
+    estimator: Estimator
+    problem: Problem
+    optimizer: Any = eqx.field(static=True)
+
+
+def _fit(job: _Job, launch: Array | None) -> Fit:
+    estimator, problem = job.estimator, job.problem
+    start = problem.moments.point if launch is None else launch
+    # Traced bounds could not be checked, so a start outside them must fail in its lane.
+    valid = jnp.all((problem.low <= start) & (start <= problem.high) & (problem.low < problem.high))
+    if job.optimizer is not None:
+        start = _warm_start(job.optimizer, estimator, problem, start)
+    start = jnp.where(valid, start, jnp.nan)
+    if launch is None:
+        values = jnp.asarray(problem.moments.values).at[np.array(problem.moments.signature.free)].set(start)
+        problem = problem._replace(moments=problem.moments.at(values))
+    fit = estimator.fit(problem, None if launch is None else start)
+    return eqx.tree_at(lambda fit: fit.status, fit, jnp.where(valid, fit.status, jnp.int32(Status.INVALID_INPUT)))
+
+
+_fit_one = jax.jit(_fit)
+
+
+def _explain(fit: Fit, estimator: Estimator, problem: Problem, sample: Sample) -> Exception:
+    status, signature = Status(int(fit.status)), problem.moments.signature
+    require_finite_moments(problem.moments, sample, "the start")
+    stopped = problem._replace(moments=problem.moments.at(np.asarray(fit._last)))
+    if status == Status.NOT_FINITE:
+        jacobian = np.asarray(mean_jacobian(stopped.moments, jnp.asarray(1 / signature.rows)))
+        if message := explain_derivative(jacobian, signature):
+            return ValueError(message)
+
+    reached = dict(zip(fit.names, np.asarray(stopped.moments.point).tolist(), strict=True))
+    culprits = [name for name, guilty in zip(fit.names, np.asarray(fit._culprits), strict=True) if guilty]
+    if status == Status.RUNAWAY:
+        message = (
+            f"The estimate of {listing(culprits)} runs off to infinity: the objective keeps improving as it grows. "
+            "Try another start, give `bounds`, or check for a regressor that predicts the outcome perfectly."
+        )
+    elif status == Status.NOT_IDENTIFIED:
+        rows = np.linalg.norm(evaluate(stopped.moments), axis=1)[:, None]
+        design = np.nan_to_num(np.asarray(fit.jacobian) / np.where(rows > 0, rows, 1))
+        culprits = culprits or dependent_columns(design, fit.names, 1e3 * SMALLEST_SINGULAR_VALUE) or fit.names
+        message = (
+            f"The parameters {listing(culprits)} are not identified where the search ended: the objective is flat in "
+            "them, or in a combination of them. Name one in `fixed`, add moments, or try another start."
+        )
+    elif status == Status.REDUNDANT_MOMENTS:
+        message = f"The weight matrix is singular. {estimator.explain_singular(stopped)}"
+    elif status == Status.INFEASIBLE:
+        message = (
+            "Even at the GMM estimate, no positive weights on the rows satisfy the moments, so the data reject "
+            "them outright. Use dm.gmm, or fewer moments."
+        )
+    else:
+        message = f"The fit did not converge. {status.explanation}"
+    where = ", ".join(f"{name} = {value:.6g}" for name, value in list(reached.items())[:12])
+    return EstimationError(f"{message} The search ended at {where}.", fit)
+
+
+def run(estimator: Estimator, problem: Problem, sample: Sample, optimizer: Any) -> Fit:
+    """One fit, which raises if it fails in a direct call; or a batch of fits from many starts, which does not."""
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"`optimizer` must be an optax optimizer, such as optax.adam(0.01), but is {optimizer!r}.")
+    values, signature = problem.moments.values, problem.moments.signature
+    if values.ndim == 2:
+        job = _Job(estimator, problem._replace(moments=problem.moments.at(values[0])), optimizer)
+        return map_lanes(_fit, job, values[:, np.array(signature.free)], signature.matrix_bytes * len(signature.free))
+    fit = _fit_one(_Job(estimator, problem, optimizer), None)
+    if has_failed(fit):
+        raise _explain(fit, estimator, problem, sample)
+    return fit
