@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import AT_ZERO, ar1, two_signals
+from jax.experimental.ode import odeint
 
 import darkmatter_jax as dm
 
@@ -55,6 +56,9 @@ def test_faults_in_the_model(model, message):
         (lambda p, d: {"y": d["y"][1:]}, "different numbers of rows"),
         (lambda p, d: jnp.ones((100, 2, 2)), "Reshape"),
         (lambda p, d: [d["y"], d["z"]], "jnp.stack"),
+        (lambda p, d: d["y"].shift(1), "build lags before"),
+        (lambda p, d: d.y, "plain dict"),
+        (lambda p, d: odeint(lambda y, t: -y, d["y"], jnp.arange(2.0))[1], "custom_jvp"),
         (lambda p, d: None, "NoneType"),
         (lambda p, d: {}, "no moments"),
         (lambda p, d: {"y": d["Y"]}, "Did you mean 'y'"),

@@ -231,3 +231,16 @@ def test_names_stay_text():
     assert "<b>" not in result._repr_html_()
     assert "&lt;b&gt;" in result._repr_html_()
     assert "1e5" in str(result)
+
+
+def test_bare_matrices_are_never_matched_to_the_wrong_parameters():
+    params, full = {"rho": 0.9, "mu": 0.1}, np.diag([100.0, 2.0])
+
+    def of_rho(params, baseline, **options):
+        return dm.fragility_from_information(baseline, full, params, lambda p: p["rho"], **options).worst_case
+
+    assert_allclose(of_rho(params, np.eye(2)), 100)
+    assert_allclose(of_rho({"mu": 0.1, "rho": 0.9}, pd.DataFrame(np.eye(2), columns=["rho", "mu"])), 100)
+    assert_allclose(jax.jit(lambda p: of_rho(p, np.eye(2), names=["rho", "mu"]))(params), 100)
+    with pytest.raises(ValueError, match="Give `names`"):
+        jax.jit(of_rho)(params, np.eye(2))

@@ -36,6 +36,9 @@ def worst_case(data, model=None, params=AT_ZERO):
         lambda d: pd.DataFrame(d).assign(x=[decimal.Decimal(x) for x in d["x"]]),
         lambda d: pd.DataFrame(d).assign(date=np.random.default_rng(0).integers(10**9, size=120).astype("M8[s]")),
         lambda d: pd.DataFrame(d).to_records(),
+        lambda d: pd.DataFrame(d, index=pd.date_range("1990", periods=120).strftime("%d/%m/%Y")),
+        lambda d: pd.DataFrame(d, index=np.tile(MONTHS[:30], 4)).drop(columns="date"),
+        lambda d: d | {"x": tuple(d["x"]), "ragged": [[1], [1, 2]], "key": jax.random.key(0), "lags": np.int64(2)},
         lambda d: {name: list(column) for name, column in d.items()},
         lambda d: {name: pd.Series(column) for name, column in d.items()},
         lambda d: d | {"x": jnp.asarray(d["x"]), 7: "a constant"},
@@ -87,7 +90,8 @@ def spoiled(value):
         (DATA | {"y": MONTHS}, "'y' holds dates"),
         (DATA | {"y": DATA["y"] + 1j}, "'y' holds a complex"),
         (pd.concat([pd.DataFrame(DATA)] * 2, axis=1), "more than once"),
-        ({"x": pd.Series(DATA["x"]), "y": pd.Series(DATA["y"])[::-1]}, "different orders"),
+        ({"x": pd.Series(DATA["x"]), "y": pd.Series(DATA["y"])[::-1]}, "different indexes"),
+        ({"x": pd.Series(DATA["x"], MONTHS), "y": pd.Series(DATA["y"], MONTHS.shift())}, "different indexes"),
         (pl.LazyFrame(DATA), "collect"),
     ],
 )
@@ -110,6 +114,14 @@ def test_a_missing_value_is_found_even_if_a_comparison_would_hide_it():
         pd.DataFrame(DATA, index=MONTHS.tz_localize("UTC"))[::-1],
         pd.DataFrame(DATA, index=MONTHS.strftime("%Y-%m-%d"))[::-1],
         pd.DataFrame(DATA | {"date": MONTHS})[::-1],
+        pd.DataFrame(DATA | {"date": MONTHS.where(np.arange(120) != 5)}).sample(frac=1, random_state=0),
+        pd.DataFrame(DATA | {"date": MONTHS[[0, *range(119)]]}).sample(frac=1, random_state=0),
+        pd.DataFrame(DATA, index=pd.period_range("1959", periods=120, freq="Q").astype(str))[::-1],
+        pd.DataFrame(DATA, index=MONTHS.strftime("%m/%d/%Y")).sort_index(),
+        pd.DataFrame(DATA, index=[MONTHS.year.rename("year"), MONTHS.month.rename("month")]).sample(
+            frac=1, random_state=0
+        ),
+        {name: column[::-1] for name, column in (DATA | {"year": MONTHS.year.to_numpy()}).items()},
         pl.DataFrame(DATA | {"date": [datetime.date(2200 - year, 1, 1) for year in range(120)]}),
         pl.DataFrame(DATA | CLUTTER).sample(fraction=1, shuffle=True, seed=0),
         {name: pd.Series(column, MONTHS)[::-1] for name, column in DATA.items()},
@@ -149,3 +161,10 @@ def test_parameters_in_a_series_and_bad_ones():
 def test_an_infinite_derivative_in_a_fixed_parameter_does_no_harm():
     model = dm.Model(two_signals().baseline, lambda p, d: d["y"] - 2 * p["theta"] + jnp.sqrt(p["v"]), fixed="v")
     assert_allclose(worst_case(DATA, model, {"theta": 0, "v": 0}), EXPECTED)
+
+
+def test_unused_columns_do_no_harm_in_a_loop_over_rows():
+    def baseline(p, d):
+        return jax.lax.scan(lambda carry, row: (carry, row["x"] - p["theta"]), 0.0, d)[1]
+
+    assert_allclose(worst_case(pd.DataFrame(DATA | CLUTTER), dm.Model(baseline, two_signals().restrictions)), EXPECTED)

@@ -113,3 +113,22 @@ def test_values_that_the_function_closes_over_can_be_transformed():
 def test_a_model_and_a_covariance_pass_through_jit():
     result = jax.jit(dm.fragility)(two_signals(), AT_ZERO, DATA, dm.Robust())
     assert_allclose(result.worst_case, two_signals_worst_case(DATA))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda step: lambda x, body=lambda carry, _: (step(carry), None): jax.lax.scan(body, x, length=1)[0],
+        lambda step: lambda x, body=lambda _, carry: step(carry): jax.lax.fori_loop(0, 1, body, x),
+        lambda step: lambda x: jax.lax.cond(x < 1, step, step, x),
+        jax.checkpoint,
+        jax.jit,
+    ],
+)
+def test_a_changed_value_is_seen_in_a_body_that_jax_has_traced_before(wrap, no_compilation):
+    outside = {}
+    scale = wrap(lambda x: outside["slope"] * x)
+    for outside["slope"] in (2.0, 6.0):
+        check(scale, outside["slope"])
+    with no_compilation():
+        check(scale, 6.0)

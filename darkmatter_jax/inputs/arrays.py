@@ -69,3 +69,14 @@ def first_bad_entry(values: Any) -> tuple[tuple[int, ...], str] | None:
         return None
     position = tuple(map(int, np.unravel_index(np.argmin(finite), values.shape)))
     return position, "a missing value (NaN)" if np.isnan(values[position]) else "an infinite value"
+
+
+def require_one_index(indexes: dict[str, Any]) -> None:
+    """Refuse pandas columns of one length whose indexes differ, since they would be paired by position."""
+    first: dict[int, str] = {}
+    for title, labels in indexes.items():
+        if labels is not None and not labels.equals(indexes[first.setdefault(len(labels), title)]):
+            raise ValueError(
+                f"{first[len(labels)]} and {title[0].lower()}{title[1:]} have different indexes, so the pairing of "
+                "their rows is unclear. Join them in one frame, or call .to_numpy() on each to pair them by position."
+            )

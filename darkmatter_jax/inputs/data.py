@@ -7,15 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, row_labels
+from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, require_one_index, row_labels
 from darkmatter_jax.inputs.dates import require_time_order
 from darkmatter_jax.numerics.status import is_traced
 
+_LONGEST_PLAIN_TUPLE = 8
+
 
 def _is_column(value: Any) -> bool:
-    if isinstance(value, list):
-        return not any((hasattr(item, "shape") and item.shape) or isinstance(item, Mapping) for item in value[:1])
-    return hasattr(value, "shape")
+    """Whether this is an array, or a sequence of plain values that stands for one."""
+    if type(value) in (list, tuple):
+        # A short tuple more often packs settings or arrays together.
+        nested = any(getattr(item, "shape", ()) or isinstance(item, Mapping) for item in value[:1])
+        return not nested and (isinstance(value, list) or len(value) > _LONGEST_PLAIN_TUPLE)
+    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return hasattr(value, "shape") and not is_key and not isinstance(value, np.generic)
+
+
+def _inner_shape(items: Sequence[Any]) -> tuple[int, ...]:
+    return np.shape(items[0]) if len(items) and isinstance(items[0], list | tuple) else ()
 
 
 class Sample:
@@ -50,7 +60,8 @@ class Sample:
             return self._register({name: node[name] for name in node.dtype.names}, title)
         if _is_column(node):
             require_time_order(node)
-            position = self._add(title, np.shape(node) if isinstance(node, list) else node.shape, lambda: node)
+            shape = node.shape if hasattr(node, "shape") else (len(node), *_inner_shape(node))
+            position = self._add(title, shape, lambda: node)
             return lambda arrays: arrays[position]
         if isinstance(node, Mapping):
             require_time_order(dict(node))
@@ -59,7 +70,7 @@ class Sample:
             return lambda arrays: {name: part(arrays) for name, part in parts.items()}
         children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
         if jax.tree_util.treedef_is_leaf(structure):
-            return lambda arrays: node
+            return lambda arrays: node.item() if isinstance(node, np.generic) else node
         items = [self._register(child, title + jax.tree_util.keystr(path)) for path, child in children]
         return lambda arrays: jax.tree.unflatten(structure, [item(arrays) for item in items])
 
@@ -74,13 +85,8 @@ class Sample:
         if is_frame(column):
             raise ValueError(f"{title} appears more than once in the frame. Rename or drop the copies.")
         if (labels := row_labels(column)) is not None:
-            for other, known in self._labels.items():
-                if len(known) == len(labels) and not known.equals(labels) and known.isin(labels).all():
-                    raise ValueError(
-                        f"{title} and {self._titles[other].lower()} have their index in different orders. "
-                        "Sort both, or join them in one frame."
-                    )
             self._labels[position] = labels
+            require_one_index({self._titles[other]: known for other, known in self._labels.items()})
         self.loaded[position] = as_real(column, title)
         return self.loaded[position]
 

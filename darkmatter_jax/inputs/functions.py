@@ -55,7 +55,7 @@ def trace_function(function: Callable[[Params], Any], layout: Layout) -> Functio
         returned = function(layout.structure(leaves))
         named = isinstance(returned, Mapping)
         arrays = [jnp.asarray(part, float) for part in (returned.values() if named else [returned])]
-        outputs.append(Layout(tuple(returned) if named else None, tuple(array.shape for array in arrays)))
+        outputs.insert(0, Layout(tuple(returned) if named else None, tuple(array.shape for array in arrays)))
         if not sum(map(math.prod, outputs[0].shapes)):
             raise ValueError("The function returned no values. Return a number, an array or a dict of them.")
         return arrays

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, row_labels
+from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, require_one_index, row_labels
 from darkmatter_jax.inputs.checks import require_64_bit
 from darkmatter_jax.inputs.dates import require_time_order
 from darkmatter_jax.inputs.parameters import element_names
@@ -17,6 +17,7 @@ def as_matrix(g: Any) -> tuple[Any, tuple[str, ...]]:
     """An array, a frame or a dict of columns as a float64 array of shape (..., n, k), with the columns' names."""
     require_64_bit()
     if isinstance(g, Mapping):
+        require_one_index({f"Moment {name!r}": row_labels(block) for name, block in g.items()})
         blocks = {name: as_real(block, f"Moment {name!r}") for name, block in g.items()}
         shapes = {name: block.shape for name, block in blocks.items()}
         if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(s) not in (1, 2) for s in shapes.values()):

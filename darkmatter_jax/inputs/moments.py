@@ -1,6 +1,7 @@
 """Bind a moment function to its parameters and data, as one value that compiled code can take."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -137,6 +138,15 @@ def call_with_advice(call: Callable[[], Any], layout: Layout, sample: Sample | N
             "JAX could not trace the function. Use jax.numpy in place of numpy, math and pandas methods, and "
             f"jnp.where in place of `if` or a boolean mask. JAX said: {str(error).splitlines()[0]}"
         ) from error
+    except (AttributeError, TypeError) as error:
+        if sample is None or not re.search(
+            "Tracer|'dict' object|unhashable|accept dtype float64|must have integer", str(error)
+        ):
+            raise
+        raise TypeError(
+            f"{error}. The function gets a plain dict of float64 JAX arrays, not a frame. Read one column as "
+            'd["name"], build lags before the call, and use .astype(int) or .astype(bool) where you need those.'
+        ) from error
 
 
 def _reads_column(moments: BoundMoments, matrix: Any, column: tuple[int, ...]) -> bool:
@@ -175,7 +185,7 @@ def bind(
         parts = (
             moments.parts(*arguments) if isinstance(moments, Model) else (as_blocks(moments(*arguments), "moments"),)
         )
-        described.extend(_describe(parts, sample.rows))
+        described[:] = _describe(parts, sample.rows)
         return [block for part in parts for block in part.values()]
 
     program = call_with_advice(lambda: trace(blocks, layout.shapes, sample.shapes, sample.load), layout, sample)

@@ -1,5 +1,6 @@
 """Fragility from two information matrices that the user brings."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ from darkmatter_jax.measure.information import Information
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.spectrum import Roots, compare
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
-from darkmatter_jax.numerics.status import Status, first_failure, has_failed
+from darkmatter_jax.numerics.status import Status, first_failure, has_failed, is_traced
 
 # Room for matrices that were stored with only seven digits.
 _ROUNDING = 1e-6
@@ -102,7 +103,12 @@ def _explain_matrices(baseline: np.ndarray, full: np.ndarray, names: tuple[str, 
 
 @suggests_keywords
 def fragility_from_information(
-    baseline: Any, full: Any, params: Params | None = None, feature: Feature | None = None
+    baseline: Any,
+    full: Any,
+    params: Params | None = None,
+    feature: Feature | None = None,
+    *,
+    names: Sequence[str] | None = None,
 ) -> Fragility:
     """Measure dark matter from two information matrices, such as those of two likelihoods.
 
@@ -112,20 +118,29 @@ def fragility_from_information(
             a bare array θ comes first.
         params: The values of θ, which name the results and are needed with a ``feature``.
         feature: A function of ``params``, to measure the fragility of its value in place of all of θ.
+        names: The elements of θ in the order of bare arrays. The default is the order of ``params``.
     """
     require_64_bit()
-    (baseline, names), (full, full_names) = _labelled(baseline, "baseline"), _labelled(full, "full")
-    size = len(baseline)
+    (baseline, labels), (full, full_labels) = _labelled(baseline, "baseline"), _labelled(full, "full")
+    size, labels = len(baseline), labels or (None if names is None else tuple(names))
     require(len(full) >= size, f"`full` covers {len(full)} parameters, fewer than the {size} of `baseline`. Swap them?")
+    require(labels is None or len(set(labels)) == size, f"`baseline` needs {size} different names.")
+    if labels is not None and full_labels is None:
+        full_labels = labels + tuple(f"nuisance[{index}]" for index in range(len(full) - size))
     if params is None:
         require(feature is None, "A feature is differentiated at a point, so give `params` too.")
-        layout, values = Layout(names, ((),) * size) if names else Layout(None, ((size,),)), np.zeros(size)
+        layout, values = Layout(labels, ((),) * size) if labels else Layout(None, ((size,),)), np.zeros(size)
     else:
         layout, values = flatten(params)
         require(len(values) == size, f"`params` has {len(values)} values, but `baseline` covers {size}. Give θ alone.")
         if layout.keys is not None:
-            baseline, names = _leading(baseline, names, layout.names), layout.names
-    full = _leading(full, full_names, names)
+            maybe_sorted = is_traced(values) and len(layout.keys) > 1 and list(layout.keys) == sorted(layout.keys)
+            require(
+                labels is not None or not maybe_sorted,
+                "JAX sorts the keys of a dict that it traces, so the order of the matrices is unclear. Give `names`.",
+            )
+            baseline, labels = _leading(baseline, labels, layout.names), layout.names
+    full = _leading(full, full_labels, labels)
 
     signature = Signature(layout, tuple(range(size)), ())
     program = trace_feature(feature, signature)

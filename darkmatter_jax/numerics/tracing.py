@@ -6,6 +6,8 @@ numbers that it read become arguments: a changed value is seen, and neither it n
 """
 
 import hashlib
+import itertools
+import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -19,8 +21,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 
 from darkmatter_jax.numerics.status import is_traced
 
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_nested_fingerprints: weakref.WeakKeyDictionary[Any, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
+# JAX remembers the trace of a loop body, a branch or a jitted function, unless this context has a new value.
+_epoch, _epochs = jax.make_user_context(0), itertools.count(1)
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_nested_fingerprints: weakref.WeakKeyDictionary[Any, tuple[Hashable, frozenset[str]]] = weakref.WeakKeyDictionary()
 
 
 def _is_real_literal(atom: Any) -> bool:
@@ -35,11 +39,18 @@ def _digest(value: Any) -> Hashable:
     return hashlib.blake2b(np.asarray(value).tobytes()).digest()
 
 
+def _may_be_remembered(equation: Any) -> bool:
+    """Whether this step holds user code whose trace JAX may have taken from its own cache."""
+    if equation.primitive.name == "jit":
+        return not (equation.params["jaxpr"].jaxpr.debug_info.func_filename or "").startswith(_JAX_FOLDER)
+    return equation.primitive.name in ("scan", "while", "cond", "checkpoint", "remat2")
+
+
 class _Fingerprinter:
     """Builds keys that are equal for two traces only if they do the same operations."""
 
     def __init__(self) -> None:
-        self.saw_custom_rule = False
+        self.features: set[str] = set()
 
     def of_jaxpr(self, jaxpr: Any, inputs: Sequence[Any], *, with_numbers: bool = True) -> Hashable:
         numbers = {variable: index for index, variable in enumerate(inputs)}
@@ -51,9 +62,16 @@ class _Fingerprinter:
 
         steps = []
         for equation in jaxpr.eqns:
-            options = equation.params
-            if equation.primitive.name in _CUSTOM_RULES:
-                self.saw_custom_rule = True
+            options, name = equation.params, equation.primitive.name
+            if name == "custom_vjp_call":
+                raise TypeError(
+                    "The function uses jax.custom_vjp, perhaps through odeint, which has no forward derivative. "
+                    "Use jax.custom_jvp, or a solver with forward-mode derivatives."
+                )
+            if _may_be_remembered(equation):
+                self.features.add("remembered")
+            if name == "custom_jvp_call":
+                self.features.add("custom rule")
                 options = {"call_jaxpr": options["call_jaxpr"]}
             steps.append((equation.primitive, *map(of_atom, equation.invars), *map(self.of_option, options.items())))
             for variable in equation.outvars:
@@ -69,9 +87,9 @@ class _Fingerprinter:
             nested, jaxpr = _Fingerprinter(), getattr(option, "jaxpr", option)
             key = nested.of_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
             constants = tuple(map(_digest, getattr(option, "consts", ())))
-            _nested_fingerprints[option] = (key, constants), nested.saw_custom_rule
-        key, saw_custom_rule = _nested_fingerprints[option]
-        self.saw_custom_rule |= saw_custom_rule
+            _nested_fingerprints[option] = (key, constants), frozenset(nested.features)
+        key, features = _nested_fingerprints[option]
+        self.features |= features
         return key
 
 
@@ -82,8 +100,8 @@ def _needed_variables(jaxpr: Any, outputs: Sequence[Any]) -> dict[Any, None]:
         if not any(variable in needed for variable in equation.outvars):
             continue
         inputs = equation.invars
-        if equation.primitive.name == "jit":
-            # A moment function that the user has jitted takes every column, whichever it reads.
+        if equation.primitive.name in ("jit", "scan"):
+            # A jitted function or a loop over the whole sample takes every column, whichever it reads.
             inner = equation.params["jaxpr"].jaxpr
             read = _needed_variables(inner, inner.outvars)
             inputs = [outer for outer, variable in zip(inputs, inner.invars, strict=True) if variable in read]
@@ -157,23 +175,30 @@ def trace(
 
     ``load(i)`` supplies data array i. It is called only for those that the outputs depend on.
     """
-    # The new lambda defeats JAX's own cache of traces.
-    closed = jax.make_jaxpr(lambda arguments, data: function(arguments, data))(
-        _real(argument_shapes), _real(data_shapes)
-    )
-    jaxpr, count = closed.jaxpr, len(argument_shapes)
-    positions = {variable: index for index, variable in enumerate(jaxpr.invars[count:])}
-    data = [variable for variable in _needed_variables(jaxpr, jaxpr.outvars) if variable in positions]
-    inputs = [*jaxpr.invars[:count], *jaxpr.constvars, *data]
+    shapes, count = (_real(argument_shapes), _real(data_shapes)), len(argument_shapes)
 
+    def traced() -> tuple[Any, list[Any], Hashable, set[str]]:
+        # The new lambda defeats JAX's cache of the outer trace.
+        closed = jax.make_jaxpr(lambda arguments, data: function(arguments, data))(*shapes)
+        jaxpr, fingerprinter = closed.jaxpr, _Fingerprinter()
+        columns = set(jaxpr.invars[count:])
+        data = [variable for variable in _needed_variables(jaxpr, jaxpr.outvars) if variable in columns]
+        inputs = [*jaxpr.invars[:count], *jaxpr.constvars, *data]
+        return closed, inputs, fingerprinter.of_jaxpr(jaxpr, inputs, with_numbers=False), fingerprinter.features
+
+    closed, inputs, key, features = traced()
+    if "remembered" in features:
+        # Slower, since every jax.numpy function is traced anew too, so it is kept for the functions that need it.
+        with _epoch(next(_epochs)):
+            closed, inputs, key, features = traced()
+
+    jaxpr = closed.jaxpr
     atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
     scalars = np.array([atom.val for atom in atoms if _is_real_literal(atom)], dtype=float)  # pyright: ignore
-
-    fingerprinter = _Fingerprinter()
-    key = fingerprinter.of_jaxpr(jaxpr, inputs, with_numbers=False)
-    if fingerprinter.saw_custom_rule:
+    if "custom rule" in features:
         key = key, _derivative_key(_Code(jaxpr, inputs, key), inputs, count, scalars)
-    arrays = (*closed.consts, *(load(positions[variable]) for variable in data))
+    positions = {variable: index for index, variable in enumerate(jaxpr.invars[count:])}
+    arrays = (*closed.consts, *(load(positions[variable]) for variable in inputs if variable in positions))
     return Program(_Code(jaxpr, inputs, key), arrays, scalars)
 
 
