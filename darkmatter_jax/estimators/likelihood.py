@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from darkmatter_jax.inputs.checks import require_choice, suggests_keywords
 from darkmatter_jax.inputs.model import Moments, as_names
 from darkmatter_jax.inputs.parameters import Params, flatten
 from darkmatter_jax.numerics.linalg import is_definite, whitener
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import Status
 from darkmatter_jax.numerics.tracing import arguments_read
 
@@ -47,11 +47,12 @@ def _inverse_within(matrix: Array, on_bound: Array) -> tuple[Array, Array]:
     return jnp.where(inside, white.T @ white, 0), is_definite(matrix, white)
 
 
+@pytree
 class Mle(Estimator):
     """Maximum likelihood with its options."""
 
     covariance: Covariance | None
-    kind: str = eqx.field(static=True)
+    kind: str = static()
 
     def first_objective(self, point: Array, problem: Problem) -> Array:
         return _objective(point, problem)

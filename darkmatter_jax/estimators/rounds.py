@@ -44,12 +44,12 @@ def standardising_root(series: Array) -> Array:
 
 def half_square(point: Array, problem: Problem, root: Array) -> Array:
     """ḡ'Wḡ / 2, for the weight W = root' root."""
-    return jnp.sum((root @ problem.moments(point).mean(axis=1)) ** 2) / 2
+    return jnp.sum((root @ problem.moments.mean(point)) ** 2) / 2
 
 
 def _local(point: Array, problem: Problem, root: Array) -> Local:
     def first_order(point: Array) -> tuple[Array, Array]:
-        mean, pull_back = jax.vjp(lambda point: problem.moments(point).mean(axis=1), point)
+        mean, pull_back = jax.vjp(problem.moments.mean, point)
         # With the multipliers held still, the derivative of this gradient is the Hessian less its Gauss-Newton part.
         return mean, pull_back(lax.stop_gradient(root @ mean) @ root)[0]
 

@@ -17,12 +17,13 @@ from darkmatter_jax.inputs.moments import evaluate, require_finite_moments
 from darkmatter_jax.measure.information import explain_derivative, mean_jacobian
 from darkmatter_jax.numerics.batching import map_lanes
 from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import EstimationError, Status, has_failed
 
 _OPTIMIZER_STEPS = 2000
 
 
-class Estimator(eqx.Module):
+class Estimator(abc.ABC):
     """An estimator with its options."""
 
     @abc.abstractmethod
@@ -60,10 +61,11 @@ def _warm_start(optimizer: Any, estimator: Estimator, problem: Problem, start: A
     return lax.fori_loop(0, _OPTIMIZER_STEPS, advance, (start, optimizer.init(start), start, jnp.inf))[2]
 
 
-class _Job(eqx.Module):
+@pytree
+class _Job:
     estimator: Estimator
     problem: Problem
-    optimizer: Any = eqx.field(static=True)
+    optimizer: Any = static()
 
 
 def _fit(job: _Job, launch: Array | None) -> Fit:

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +19,7 @@ from darkmatter_jax.inputs.checks import require, require_choice, require_count,
 from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.linalg import is_definite, whitener
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import Status, nan_unless
 from darkmatter_jax.tilting.empirical import empirical_multipliers
 from darkmatter_jax.tilting.solver import solve
@@ -61,11 +61,12 @@ def _objective(family: str, point: Array, problem: Problem, filter: Autoregressi
     return _weigh(family, series, filter.kept(series.shape[1])).half_ratio
 
 
+@pytree
 class Gel(Estimator):
     """ET, ETEL or EL with its options."""
 
-    family: str = eqx.field(static=True)
-    lags: int | Literal["auto"] = eqx.field(static=True)
+    family: str = static()
+    lags: int | Literal["auto"] = static()
 
     def first_objective(self, point: Array, problem: Problem) -> Array:
         return Gmm(Robust()).first_objective(point, problem)

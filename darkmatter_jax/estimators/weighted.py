@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,6 +22,7 @@ from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.measure.information import mean_jacobian
 from darkmatter_jax.numerics.descent import Outcome
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, whitener
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import Status, first_failure, is_traced
 
 OVERIDENTIFICATION = "the overidentifying restrictions hold"
@@ -43,12 +43,13 @@ def after_pilot(pilot: Outcome, outcome: Outcome) -> Outcome:
     )
 
 
+@pytree
 class Gmm(Estimator):
     """GMM with its options."""
 
     covariance: Covariance
     weight: Array | None = None
-    method: str = eqx.field(static=True, default="iterated")
+    method: str = static(default="iterated")
 
     def first_root(self, problem: Problem) -> Array:
         """The root of the first weight."""

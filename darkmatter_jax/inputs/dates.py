@@ -17,7 +17,7 @@ _WIDEST_REGULAR_GAP = 15
 
 
 def _is_numeric(dtype: Any) -> bool:
-    return str(dtype).lower().startswith(_NUMERIC)
+    return dtype.kind in "biuf" if isinstance(dtype, np.dtype) else str(dtype).lower().startswith(_NUMERIC)
 
 
 def _readings(column: Any) -> list[np.ndarray]:
@@ -80,6 +80,8 @@ def _candidates(data: Any, labels: Any) -> dict[Any, Any]:
 def require_time_order(data: Any) -> None:
     """Check the date index of a pandas object or, failing that, the date columns of a frame or dict."""
     labels = row_labels(data)
+    if labels is None and not isinstance(data, dict) and not is_frame(data):
+        return
     if labels is not None and labels.nlevels == 1 and len(labels) > 1 and (readings := _readings(labels)):
         if row := min(_step_back(times, is_index=True) for times in readings):
             raise ValueError(

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +11,16 @@ from jax import Array
 
 from darkmatter_jax.inputs.moments import Signature, call_with_advice
 from darkmatter_jax.inputs.parameters import Layout, Params
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.tracing import Program, trace
 
 
-class Function(eqx.Module):
+@pytree
+class Function:
     """A traced function that returns a number, an array, or a dict of them."""
 
     program: Program
-    output: Layout = eqx.field(static=True)
+    output: Layout = static()
 
     @property
     def names(self) -> tuple[str, ...]:

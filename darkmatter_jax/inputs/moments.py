@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from darkmatter_jax.inputs.checks import listing, require_64_bit, require_rows, 
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Model, Moments, as_blocks
 from darkmatter_jax.inputs.parameters import Layout, Params, element_names, flatten
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
 
@@ -50,10 +50,11 @@ class Signature:
         return 8 * self.rows * len(self.moment_names)
 
 
-class BoundMoments(eqx.Module):
+@pytree
+class BoundMoments:
     """The moment matrix as a function of the free parameters, with time on the last axis: (k, n)."""
 
-    signature: Signature = eqx.field(static=True)
+    signature: Signature = static()
     program: Program
     values: Any  # every parameter, fixed ones included
     data_is_finite: Array | None
@@ -71,10 +72,17 @@ class BoundMoments(eqx.Module):
         """The same moments and data at other values of every parameter."""
         return BoundMoments(self.signature, self.program, values, self.data_is_finite)
 
-    def __call__(self, free: Array) -> Array:
+    def _joined(self, free: Array, convert: Callable[[Array], Array]) -> Array:
         blocks = self.program(self.arguments(free))
-        series = jnp.concatenate([block.reshape(len(block), -1).T for block in blocks], dtype=float)
-        return series if self.data_is_finite is None else nan_unless(self.data_is_finite, series)
+        joined = jnp.concatenate([convert(block.reshape(len(block), -1)) for block in blocks], dtype=float)
+        return joined if self.data_is_finite is None else nan_unless(self.data_is_finite, joined)
+
+    def __call__(self, free: Array) -> Array:
+        return self._joined(free, jnp.transpose)
+
+    def mean(self, free: Array) -> Array:
+        """The mean of the moments, without assembling their matrix."""
+        return self._joined(free, lambda block: jnp.full(len(block), 1 / len(block)) @ block)
 
 
 @jax.jit

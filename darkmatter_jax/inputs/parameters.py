@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ Params = Any
 
 def element_names(name: Any, shape: tuple[int, ...]) -> list[str]:
     """``name`` for a scalar; ``name[0]``, ``name[1]`` and so on for an array."""
-    return [f"{name}[{','.join(map(str, index))}]" if index else str(name) for index in np.ndindex(shape)]
+    indices = itertools.product(*map(range, shape))
+    return [f"{name}[{','.join(map(str, index))}]" if index else str(name) for index in indices]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Layout:
 
     @functools.cached_property
     def _spans(self) -> dict[Any, range]:
-        stops = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
+        stops = list(itertools.accumulate(map(math.prod, self.shapes)))
         return dict(zip(self.keys or ("params",), map(range, [0, *stops], stops), strict=False))
 
     @functools.cached_property
@@ -42,10 +44,12 @@ class Layout:
 
     def positions(self, names: Iterable[Any]) -> tuple[int, ...]:
         """The elements that names refer to: a whole parameter, an element like ``beta[1]``, or a bare array's index."""
+        if not (names := list(names)):
+            return ()
         known = {name: [index] for index, name in enumerate(self.names)} | self._spans
         if self.keys is None:
             known |= {index: [index] for index in range(len(self.names))}
-        for name in (names := list(names)):
+        for name in names:
             if name not in known:
                 raise unknown("parameter", name, known)
         return tuple(sorted({index for name in names for index in known[name]}))

@@ -16,7 +16,7 @@ from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
 from darkmatter_jax.numerics.status import Status, first_failure
 
 # The last step is still taken, which leaves an error of about the square of this, in standard deviations.
-_TOLERANCE = 1e-6
+_TOLERANCE = 1e-5
 _LAST_DIGITS = 1e-14
 _NULL_SINGULAR_VALUE = 1e-13
 _MAX_EVALUATIONS = 500
@@ -128,7 +128,7 @@ def _propose(local: Local, point: Array, history: _History, low: Array, high: Ar
     history = _History(point, growth, least, deviation, flat, on_bound, history.was_identified | ~flat.any())
     slope = gradient @ step
     # So close to a minimum, rounding error in the objective can outweigh the decrease.
-    slack = jnp.where(jnp.all(size <= 1e-4 * deviation + floor) & ~saddle, 100 * jnp.abs(slope), 0)
+    slack = jnp.where(jnp.all(size <= 1e-3 * deviation + floor) & ~saddle, 100 * jnp.abs(slope), 0)
     return Proposal(jnp.where(finite, value, jnp.nan), step, slope, status, history, slack)
 
 

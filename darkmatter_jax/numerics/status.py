@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
@@ -79,4 +80,5 @@ def is_traced(*trees: Any) -> bool:
 
 def has_failed(result: Any) -> bool:
     """Whether a result failed in a direct call, which should then raise. Under a transformation nothing does."""
-    return not is_traced(result) and int(result.status) != Status.OK
+    status = result.status
+    return not is_traced(status) and np.asarray(status).item() != Status.OK and not is_traced(result)

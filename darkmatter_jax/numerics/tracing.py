@@ -12,13 +12,13 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import is_traced
 
 # JAX remembers the trace of a loop body, a branch or a jitted function, unless this context has a new value.
@@ -140,10 +140,11 @@ class _Code:
         return jaxpr_as_fun(ClosedJaxpr(whole, []))(*filled)
 
 
-class Program(eqx.Module):
+@pytree
+class Program:
     """A traced function from a list of arrays to a list of arrays, with all that it read as pytree leaves."""
 
-    code: _Code = eqx.field(static=True)
+    code: _Code = static()
     arrays: tuple[Any, ...]
     scalars: Any
 
