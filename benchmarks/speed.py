@@ -5,30 +5,19 @@ Usage: python benchmarks/speed.py [GROUP ...]
 
 import sys
 
-from timing import machine, race  # isort: skip
+from timing import contest, print_table  # isort: skip
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from arch.covariance.kernel import QuadraticSpectral
-from numpy.testing import assert_allclose
 from statsmodels.stats.sandwich_covariance import S_hac_simple
-from tabulate import tabulate
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
 
 RNG = np.random.default_rng(0)
 KEY = jax.random.key(0)
-
-
-def contest(work, ours, peers, rounds=5, **tolerance):
-    """One row of the table: our time against the fastest of several named peers."""
-    first, times, (answer, *expected) = race(ours, *peers.values(), rounds=rounds)
-    for other in expected:
-        assert_allclose(answer, other, **(tolerance or {"rtol": 1e-7}))
-    fastest = int(np.argmin(times[1:]))
-    return work, first[0], 1e3 * times[0], list(peers)[fastest], times[1 + fastest] / times[0]
 
 
 def bare_newton(batch, chunk):
@@ -128,6 +117,4 @@ def fragility():
 GROUPS = {group.__name__: group for group in (tilt, likelihood, limits, covariance, fragility)}
 
 if __name__ == "__main__":
-    rows = [row for name in sys.argv[1:] or GROUPS for row in GROUPS[name]()]
-    headers = ["Work", "First call, s", "Warm, ms", "Against", "Times faster"]
-    print(tabulate(rows, headers, "github", floatfmt=("", ".1f", ".1f", "", ".1f")), machine(), sep="\n\n")
+    print_table([row for name in sys.argv[1:] or GROUPS for row in GROUPS[name]()])

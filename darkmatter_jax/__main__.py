@@ -19,6 +19,8 @@ class _Study(NamedTuple):
     title: str
     params: dict[str, Any]
     fragility: dm.Fragility
+    fit: dm.Fit | None = None
+    c_test: dm.HypothesisTest | None = None
     interval: dm.FragilityInterval | None = None
 
 
@@ -26,9 +28,11 @@ def _bill_rate(settings: dict[str, float]) -> _Study:
     for name in settings:
         require_choice("setting", name, ["gamma"])
     economy = dm.models.BillRate(**settings)
-    interval = dm.fragility_interval(economy.model, economy.params, economy.data, key=jax.random.key(_SEED))
-    title = "US consumption growth and the real bill rate, 1959Q3-2009Q3 (data: FRED, by way of statsmodels)"
-    return _Study(title, economy.params, interval.fragility, interval)
+    model, data = economy.model, economy.data
+    fit = dm.gmm(model, economy.params, data)
+    interval = dm.fragility_interval(model, fit.params, data, key=jax.random.key(_SEED))
+    title = "US consumption growth and the real bill rate, 1959Q3-2009Q3 (FRED, by way of statsmodels)"
+    return _Study(title, fit.params, interval.fragility, fit, dm.c_test(model, economy.params, data), interval)
 
 
 def _disaster(settings: dict[str, Any]) -> _Study:
@@ -72,17 +76,20 @@ def _parser() -> argparse.ArgumentParser:
 
 def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
     values = ", ".join(f"{name} = {number(value)}" for name, value in study.params.items())
-    results = [result for result in (study.fragility, study.interval, overfitting) if result is not None]
-    return "\n\n".join([Report(study.title, [f"Parameters: {values}."]).text(), *map(str, results)])
+    heading = Report(study.title, [f"Parameters: {values}."] if study.fit is None else []).text()
+    rejected = study.c_test is not None and study.c_test.rejects
+    caution = "The measure below assumes that the model holds, so do not rely on it here." if rejected else None
+    parts = heading, study.fit, study.c_test, caution, study.fragility, study.interval, overfitting
+    return "\n\n".join(str(part) for part in parts if part is not None)
 
 
 def _as_json(economy: str, study: _Study, overfitting: dm.limits.Law) -> str:
+    results = {"fit": study.fit, "c_test": study.c_test, "interval": study.interval, "overfitting": overfitting}
     document = {
         "economy": economy,
         "params": {name: float(value) for name, value in study.params.items()},
         **study.fragility.to_dict(),
-        "interval": None if study.interval is None else study.interval.to_dict(),
-        "overfitting": overfitting.to_dict(),
+        **{name: None if result is None else result.to_dict() for name, result in results.items()},
     }
     return json.dumps(document, indent=2, allow_nan=False)
 

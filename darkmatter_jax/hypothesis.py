@@ -10,6 +10,8 @@ from darkmatter_jax.numerics.status import Status, nan_unless
 from darkmatter_jax.numerics.tails import chi2_tail, hotelling_tail
 from darkmatter_jax.report import Printable, Report, failure, number
 
+_LEVEL = 0.05
+
 
 class HypothesisTest(Printable):
     """A statistic that is χ² in large samples.
@@ -53,6 +55,11 @@ class HypothesisTest(Printable):
         return chi2_tail(self.statistic, self.df) if self.df else self.pvalue
 
     @property
+    def rejects(self) -> Array:
+        """Whether ``pvalue`` is below 5%."""
+        return self.pvalue < _LEVEL
+
+    @property
     def summary(self) -> str:
         """The outcome in one sentence."""
         if not self.df:
@@ -63,7 +70,8 @@ class HypothesisTest(Printable):
         start = f"Test that {self.null}: {self.name} = {number(self.statistic)} on {freedom} of freedom"
         if self.covariance_df <= self.df - 1:
             return f"{start}. There is no p-value, because the bandwidth leaves too few effective observations."
-        return f"{start}, p = {float(self.pvalue):.3g} (chi-squared p = {float(self.chi2_pvalue):.3g})."
+        verdict = f" The data REJECT this at the {_LEVEL:.0%} level." if self.rejects else ""
+        return f"{start}, p = {float(self.pvalue):.3g} (chi-squared p = {float(self.chi2_pvalue):.3g}).{verdict}"
 
     def to_dict(self) -> dict[str, Any]:
         """The statistic, its degrees of freedom and both p-values, as plain numbers."""

@@ -44,3 +44,25 @@ def run_python(source):
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def euler(p, d):
+    """The consumption Euler equation for the bill, with a constant and two lags as instruments."""
+    error = p[0] * d["growth"] ** -p[1] * d["gross_rate"] - 1
+    return error[:, None] * d["instruments"]
+
+
+def euler_data():
+    us = dm.models.us_quarterly()
+    instruments = np.column_stack([np.ones(len(us["dc"])), np.exp(us["dc_lag"]), np.exp(us["r_lag"])])
+    return {"growth": np.exp(us["dc"]), "gross_rate": np.exp(us["r"]), "instruments": instruments}
+
+
+def location(p, x):
+    return {"mean": x - p["m"]}
+
+
+def assert_fit(fit, params, se, tolerance=1e-5):
+    """Estimates agree to a small share of a standard error, and standard errors to that share of themselves."""
+    np.testing.assert_allclose((fit.params - np.asarray(params)) / np.asarray(se), 0, atol=tolerance)
+    np.testing.assert_allclose(fit.se, se, rtol=tolerance)

@@ -10,14 +10,17 @@ from darkmatter_jax.__main__ import main
 def test_the_default_report_is_on_real_data_and_says_that_it_rejects(capsys):
     main([])
     text = " ".join(capsys.readouterr().out.split())
-    for phrase in ("1959Q3", "dark matter", "REJECT", "95% interval", "overfitting"):
+    for phrase in ("1959Q3", "dark matter", "REJECT", "95% interval", "GMM (iterated)", "C = ", "overfitting"):
         assert phrase in text
 
 
 def test_json_holds_the_library_s_numbers(capsys):
     main(["--json", "--set", "gamma=5"])
     report = json.loads(capsys.readouterr().out)
-    assert_allclose(report["dark_matter"], dm.models.BillRate(gamma=5).fragility().dark_matter)
+    economy = dm.models.BillRate(gamma=5)
+    fit = dm.gmm(economy.model, economy.params, economy.data)
+    assert_allclose(report["dark_matter"], dm.fragility(economy.model, fit.params, economy.data).dark_matter)
+    assert_allclose([report["fit"]["se"]["rho"], report["c_test"]["statistic"]], [fit.se["rho"], fit.j_test.statistic])
     assert_allclose(report["overfitting"]["mean"], 2 * report["total"] - 3)
     assert report["interval"]["low"] < report["interval"]["high"]
 

@@ -69,6 +69,8 @@ def test_single_precision_is_refused(call):
     "kernel",
     [
         dm.tilt,
+        lambda g: dm.gmm(lambda p, d: d - p, 0.0, g[0], "cue", dm.HAC(lags=2)),
+        lambda g: dm.gel(lambda p, d: d - p, 0.0, g[0], "el"),
         lambda g: dm.log_likelihood(lambda p, d: d - p, g[:, 0], g[0], batched=True),
         lambda g: dm.fragility_interval(two_signals(), AT_ZERO, {"x": g[0, :, 0], "y": g[0, :, 1]}, key=KEY),
         lambda g: dm.limits.overfitting(g[0, 0]).quantile(0.5) + dm.limits.overfitting(g[0, 0]).sample(KEY, 9),

@@ -48,7 +48,7 @@ class ConfidenceSet(Printable):
 
     def _shadow(self, axis: int) -> Array:
         """Which values along one axis belong to some point of the set."""
-        return self.accepted.any(axis=[other for other in range(len(self.axes)) if other != axis])
+        return self.accepted.any(axis=tuple(other for other in range(len(self.axes)) if other != axis))
 
     @property
     def intervals(self) -> dict[Any, Interval]:

@@ -182,6 +182,14 @@ class Fit(Printable):
         columns = ["estimate", "se", "low", "high", "remark"]
         return pandas.DataFrame.from_dict(self.rows(level), orient="index", columns=columns).rename_axis("parameter")
 
+    def to_dict(self) -> dict[str, Any]:
+        """The free parameters' standard errors and the tests, beside every estimate, as plain numbers."""
+        rows = self.rows()
+        return {
+            "params": {name: float(row[0]) for name, row in rows.items()},
+            "se": {name: float(row[1]) for name, row in rows.items() if not row[-1]},
+        } | {f"{test.name.lower()}_test": test.to_dict() for test in self.tests}
+
     @property
     def tests(self) -> list[HypothesisTest]:
         """The tests of the overidentifying restrictions that this estimator has."""

@@ -16,7 +16,7 @@ from darkmatter_jax.numerics.status import Status, first_failure
 
 _MOST_ROUNDS = 300
 # BIC's choice of filter can flip for ever between two rounds, so after this many it stands.
-_ROUNDS_OF_CHOICE = 8
+_ROUNDS_OF_CHOICE = 25
 
 
 class Rounds(NamedTuple):
@@ -26,7 +26,7 @@ class Rounds(NamedTuple):
     weighted_at: Array  # where the last weight was estimated
     outcome: Outcome
     form: Array  # of the prewhitening in the last weight
-    count: Array
+    number: Array  # of rounds so far
 
 
 class _State(NamedTuple):
@@ -73,13 +73,13 @@ def _extrapolate(state: _State, point: Array, change: Array, deviation: Array, r
     share = (change / deviation) @ difference / (difference @ difference)
     near = jnp.max(jnp.abs(change) / deviation) < rows**-0.5
     # A share of 1 or more points to a fixed point that plain iteration would leave.
-    useful = (state.last.count >= 3) & (near | (state.last.count >= 10)) & (share < 1)
+    useful = (state.last.number >= 3) & (near | (state.last.number >= 10)) & (share < 1)
     return jnp.where(useful, point - jnp.maximum(share, -20) * (point - state.last.point), point)
 
 
 def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Array, steps: int | None) -> Rounds:
     def advance(state: _State) -> _State:
-        count, at = state.last.count, state.next_point
+        count, at = state.last.number, state.next_point
         first = first_root, jnp.int32(UNDECIDED), jnp.int32(Status.OK)
         held = jnp.where(count > _ROUNDS_OF_CHOICE, state.last.form, UNDECIDED)
         root, form, weight_status = (
@@ -100,7 +100,7 @@ def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Arr
 
         change, deviation = point - at, jnp.where(outcome.deviation > 0, outcome.deviation, jnp.inf)
         # Rounding in a nearly singular weight can keep the last digits moving.
-        tolerance = jnp.where(count < 30, 1e-9, 1e-6) * outcome.deviation + 1e-14 * jnp.abs(point)
+        tolerance = jnp.where(count < 50, 1e-9, 1e-6) * outcome.deviation + 1e-14 * jnp.abs(point)
         settled = (count > 0) & jnp.all((jnp.abs(change) <= tolerance) | outcome.on_bound)
         exhausted = (status == Status.OK) & ~settled & (count + 1 >= _MOST_ROUNDS)
         outcome = outcome._replace(status=jnp.where(exhausted, jnp.int32(Status.NO_CONVERGENCE), status))
@@ -114,7 +114,7 @@ def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Arr
     before = Rounds(start, start, Outcome(zero, none, none, jnp.zeros_like(start), zero), jnp.int32(UNDECIDED), zero)
     state = _State(before, start, jnp.zeros_like(start), jnp.array(False))
     return lax.while_loop(
-        lambda state: ~state.finished if steps is None else state.last.count < steps, advance, state
+        lambda state: ~state.finished if steps is None else state.last.number < steps, advance, state
     ).last
 
 
@@ -123,7 +123,8 @@ def run_rounds(problem: Problem, covariance: Covariance, first_root: Array, star
     size = len(start)
 
     def solve(inputs: Any) -> tuple[Array, Rounds]:
-        rounds = _run(*inputs, steps)
+        problem, covariance, first_root, start = inputs
+        rounds = _run(problem, covariance, first_root, start, steps)
         return jnp.concatenate([rounds.weighted_at, rounds.point]), rounds
 
     def residual(both: Array, inputs: Any, rounds: Rounds) -> Array:

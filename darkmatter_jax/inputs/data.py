@@ -24,7 +24,7 @@ def _is_column(value: Any) -> bool:
     return hasattr(value, "shape") and not is_key and not isinstance(value, np.generic)
 
 
-def _inner_shape(items: Sequence[Any]) -> tuple[int, ...]:
+def _inner_shape(items: Any) -> tuple[int, ...]:
     return np.shape(items[0]) if len(items) and isinstance(items[0], list | tuple) else ()
 
 

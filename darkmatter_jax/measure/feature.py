@@ -25,7 +25,7 @@ def trace_feature(feature: Feature | None, signature: Signature) -> Function | N
     return function
 
 
-def feature_jacobian(feature: Function | None, signature: Signature, values: Array) -> Array | None:
+def feature_jacobian(feature: Function | None, signature: Signature, values: Any) -> Array | None:
     """The feature's derivative in the free parameters."""
     return None if feature is None else feature.linearise(signature, values)[1]
 

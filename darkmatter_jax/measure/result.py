@@ -19,8 +19,6 @@ from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
 from darkmatter_jax.numerics.tails import noncentral_chi2_tail
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 
-_REJECTION_LEVEL = 0.05
-
 
 def at_least_one(ratios: Array) -> Array:
     """Remove a shortfall from 1, which can only be rounding error, without touching derivatives."""
@@ -211,9 +209,7 @@ class Fragility(Printable):
         if np.isinf(self.s_test.covariance_df):
             holds = self.s_test.statistic == 0
             return "The moments hold in the population." if holds else f"The moments FAIL in the population. {caution}"
-        if self.s_test.pvalue < _REJECTION_LEVEL:
-            return f"{self.s_test.summary} The data REJECT the moments at the {_REJECTION_LEVEL:.0%} level. {caution}"
-        return self.s_test.summary
+        return f"{self.s_test.summary} {caution}" if self.s_test.rejects else self.s_test.summary
 
     def _conventions(self) -> str:
         signature = self._signature

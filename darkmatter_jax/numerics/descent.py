@@ -101,8 +101,9 @@ def _propose(local: Local, point: Array, history: _History, low: Array, high: Ar
         # Gauss-Newton is quicker while much of the residual can still be removed.
         step = jnp.where(slopes @ slopes > 0.4 * value, plain, step)
 
-    lengths = jnp.linalg.norm(basis, axis=1)
-    flat = jnp.sum(jnp.where(is_flat, directions, 0) ** 2, axis=1) > 1e-12 * lengths**2
+    # Curvature that dwarfs the Jacobian's share of it means that the Jacobian has vanished.
+    degenerate = jnp.where(is_flat | (bends > 1e9), directions, 0)
+    flat = jnp.sum(degenerate**2, axis=1) > 1e-12 * jnp.sum(basis**2, axis=1)
     least = jnp.where(flat | on_bound, history.least_deviation, jnp.minimum(history.least_deviation, deviation))
     floor = _LAST_DIGITS * jnp.abs(point)
     stationary = jnp.all(size <= _TOLERANCE * deviation + floor)

@@ -6,20 +6,25 @@ float arrays and checks nothing.
 
 from darkmatter_jax.reference import limits
 from darkmatter_jax.reference.covariance import LongRunCovariance, clustered, hac, robust
+from darkmatter_jax.reference.estimators import Fit, exponential_tilting, gmm, mle
 from darkmatter_jax.reference.measure import Fragility, fragility, fragility_from_information, jacobian, power_bound
 from darkmatter_jax.reference.tilting import Tilt, log_likelihood, tilt
 
 __all__ = [
+    "Fit",
     "Fragility",
     "LongRunCovariance",
     "Tilt",
     "clustered",
+    "exponential_tilting",
     "fragility",
     "fragility_from_information",
+    "gmm",
     "hac",
     "jacobian",
     "limits",
     "log_likelihood",
+    "mle",
     "power_bound",
     "robust",
     "tilt",
