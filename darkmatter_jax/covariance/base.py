@@ -15,6 +15,8 @@ from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 
 PREWHITENING = ("no", "diagonal", "full")
+UNDECIDED = np.full(2, -1, np.int32)
+"""In place of ``LongRunCovariance.choices``, leaves them to the data."""
 
 
 class LongRunCovariance(Printable):
@@ -25,6 +27,7 @@ class LongRunCovariance(Printable):
         bandwidth: The kernel's bandwidth, or 0 without a kernel.
         df: The estimate's equivalent degrees of freedom ν, which p-values allow for.
         prewhitening: The VAR(1) filter that was used: 0 for none, 1 for a diagonal one, 2 for a full one.
+        flat_band: If a slow component widened the bandwidth, how many of the lowest frequencies looked flat; else 0.
         capped: Whether the filter's largest root was cut back to 1 − 1/n.
         definite: Whether the columns are linearly independent, so that S can be inverted.
         status: ``Status.OK``, or why the matrix is NaN.
@@ -35,6 +38,7 @@ class LongRunCovariance(Printable):
     bandwidth: Array
     df: Array
     prewhitening: Array
+    flat_band: Array
     capped: Array
     definite: Array
     status: Array
@@ -51,6 +55,7 @@ class LongRunCovariance(Printable):
         *,
         bandwidth: Any = 0.0,
         prewhitening: Any = 0,
+        flat_band: Any = 0,
         capped: Any = False,
         definite: Any = True,
         valid: Any = True,
@@ -68,12 +73,18 @@ class LongRunCovariance(Printable):
             bandwidth=jnp.asarray(bandwidth, float),
             df=jnp.asarray(df, float),
             prewhitening=jnp.asarray(prewhitening, jnp.int32),
+            flat_band=jnp.asarray(flat_band, jnp.int32),
             capped=jnp.asarray(capped),
             definite=definite & is_definite(matrix, whitener(matrix)),
             status=status,
             names=names,
             method=method,
         )
+
+    @property
+    def choices(self) -> Array:
+        """The discrete choices that were made from the data."""
+        return jnp.stack([self.prewhitening, self.flat_band], axis=-1)
 
     @property
     def status_as_weight(self) -> Array:
@@ -87,7 +98,8 @@ class LongRunCovariance(Printable):
             bandwidth=number(self.bandwidth), prewhitening=PREWHITENING[int(self.prewhitening)], clusters=self.df + 1
         )
         warning = " The filter's largest root was capped at 1 - 1/n: the moments may not be stationary."
-        return f"Covariance: {text}." + (warning if self.capped else "")
+        widened = " The bandwidth was widened for a slow component in the moments." if self.flat_band else ""
+        return f"Covariance: {text}.{widened}" + (warning if self.capped else "")
 
     def report(self) -> Report:
         if self.status != Status.OK:
@@ -112,8 +124,8 @@ class Covariance(eqx.Module):
     def check_shape(self, rows: int, columns: int) -> None:
         """Refuse a series that these options do not fit."""
 
-    def with_form(self, form: Array) -> "Covariance":
-        """This estimator with BIC's choice of prewhitening already made, unless ``form`` is negative."""
+    def with_choices(self, choices: Any) -> "Covariance":
+        """This estimator with the discrete choices of an earlier estimate, or ``UNDECIDED``."""
         return self
 
     def held_at(self, estimate: LongRunCovariance) -> "Covariance":

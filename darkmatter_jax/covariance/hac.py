@@ -12,6 +12,7 @@ from darkmatter_jax.covariance.bandwidth import RULES
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
 from darkmatter_jax.covariance.kernels import KERNELS, MOST_DIRECT_LAGS, by_lags, by_transform
 from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter
+from darkmatter_jax.covariance.slow_components import flat_band, widen
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import inverse
@@ -37,6 +38,7 @@ class HAC(Covariance):
         lags: In place of ``bandwidth``, the last lag with any weight. ``HAC(lags=L)`` is Newey-West with L lags.
         prewhiten: True for a full VAR(1) filter, False for none, or ``"bic"`` to let BIC choose among none, a
             diagonal one and a full one. The default is ``"bic"`` with an automatic bandwidth and False otherwise.
+            With ``"bic"``, an automatic bandwidth is also widened if the series has a slow component.
         center: Whether to subtract the columns' means first.
         column_weights: The weight of each raw column in an automatic bandwidth. By default the columns are
             standardised instead, so that units do not matter.
@@ -48,7 +50,7 @@ class HAC(Covariance):
     prewhiten: bool | str = eqx.field(static=True)
     center: bool = eqx.field(static=True)
     column_weights: Any
-    _form: Array | None = eqx.field(default=None, repr=False)
+    _choices: Any = eqx.field(default=None, repr=False)
 
     @suggests_keywords
     def __init__(
@@ -105,11 +107,11 @@ class HAC(Covariance):
             object.__setattr__(changed, name, value)
         return changed
 
-    def with_form(self, form: Array) -> "HAC":
-        return self._with(_form=form)
+    def with_choices(self, choices: Any) -> "HAC":
+        return self._with(_choices=choices)
 
     def held_at(self, estimate: LongRunCovariance) -> "HAC":
-        return self._with(rule=None, bandwidth=estimate.bandwidth, column_weights=None, _form=estimate.prewhitening)
+        return self._with(rule=None, bandwidth=estimate.bandwidth, column_weights=None, _choices=estimate.choices)
 
     def quadratic_for(self, series: Array) -> "HAC":
         plain = self._with(prewhiten=False, column_weights=None)
@@ -125,7 +127,9 @@ class HAC(Covariance):
         scales = jnp.sqrt(jnp.where(squares > 0, squares, 1))
         standard = deviations / scales[:, None]
         if self.prewhiten:
-            return fit_filter(standard, choose=self.prewhiten == "bic", chosen=self._form), scales
+            return fit_filter(
+                standard, choose=self.prewhiten == "bic", chosen=None if self._choices is None else self._choices[0]
+            ), scales
         size = len(series)
         return Filter(jnp.zeros((size, size)), standard, jnp.int32(NONE), jnp.array(False), jnp.array(True)), scales
 
@@ -144,6 +148,11 @@ class HAC(Covariance):
         if self.prewhiten:
             # Recolouring the rows, and not their covariance, keeps the digits of nearly collinear columns.
             residuals = inverse(jnp.eye(size) - fitted.matrix) @ residuals
+        band = 0
+        if self.prewhiten == "bic" and self.rule is not None:
+            band = flat_band(residuals, bandwidth)
+            band = band if self._choices is None else jnp.where(self._choices[1] < 0, band, self._choices[1])
+            bandwidth = widen(bandwidth, band, size, rows)
         weights = kernel.weight(jnp.arange(rows) / bandwidth)
         if self.rule is None and self.kernel != "quadratic-spectral":
             total = lax.cond(bandwidth <= MOST_DIRECT_LAGS + 1, by_lags, by_transform, residuals, weights)
@@ -156,6 +165,7 @@ class HAC(Covariance):
             df=rows / (2 * weights @ weights - 1),
             bandwidth=bandwidth,
             prewhitening=fitted.form,
+            flat_band=band,
             capped=fitted.capped,
             definite=fitted.definite,
             valid=valid,

@@ -62,13 +62,15 @@ def by_lags(series: Array, weights: Array) -> Array:
     return half + half.T
 
 
+def map_spectra(function: Callable[[Array, int], Array], series: Array) -> Array:
+    """``function(spectrum, length)`` for each row of a (k, n) series, padded with zeros so that no lag wraps round."""
+    length = padded_length(2 * series.shape[1] - 1)
+    chunk = max(_TRANSFORM_BYTES // (8 * length), 1)
+    return map_in_chunks(lambda column: function(jnp.fft.rfft(column, length), length), series, chunk)
+
+
 def by_transform(series: Array, weights: Array) -> Array:
     """Σ over rows s and t of ``weights[|s − t|] x_s x_t'`` for a (k, n) series, in O(n log n) time."""
     rows = series.shape[1]
-    length = padded_length(2 * rows - 1)
-    window = 2 * jnp.fft.rfft(weights, length).real - weights[0]
-
-    def smooth(column: Array) -> Array:
-        return jnp.fft.irfft(window * jnp.fft.rfft(column, length), length)[:rows]
-
-    return map_in_chunks(smooth, series, max(_TRANSFORM_BYTES // (8 * length), 1)) @ series.T
+    window = 2 * jnp.fft.rfft(weights, padded_length(2 * rows - 1)).real - weights[0]
+    return map_spectra(lambda spectrum, length: jnp.fft.irfft(window * spectrum, length)[:rows], series) @ series.T

@@ -9,7 +9,7 @@ from jax import Array, lax
 from darkmatter_jax.covariance.bandwidth import lag, ratio_or_zero
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 
-UNDECIDED, NONE, DIAGONAL, FULL = range(-1, 3)
+NONE, DIAGONAL, FULL = range(3)
 # The norm of A to the power 2^48 gives the spectral radius to about 1e-13.
 _SQUARINGS = 48
 
@@ -93,7 +93,7 @@ def fit_filter(series: Array, *, choose: bool, chosen: Array | None = None) -> F
         after_diagonal = present - cross * roots - (cross * roots).T + past * jnp.outer(roots, roots)
         products = jnp.stack([present, after_diagonal, present - explained @ explained.T])
         form = _form_by_bic(lax.stop_gradient(products), rows - 1, definite).astype(jnp.int32)
-        form = form if chosen is None else jnp.where(chosen == UNDECIDED, form, chosen)
+        form = form if chosen is None else jnp.where(chosen < 0, form, chosen)
         matrix = jnp.where(form == FULL, matrix, jnp.diag(jnp.where(form == DIAGONAL, roots, 0)))
 
     # The customary cap of 0.97 would understate the covariance of interest rates and price ratios many times over.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from darkmatter_jax.covariance import Covariance
-from darkmatter_jax.covariance.prewhitening import UNDECIDED
+from darkmatter_jax.covariance.base import UNDECIDED
 from darkmatter_jax.estimators.problem import Problem
 from darkmatter_jax.numerics.descent import Local, Outcome, descend, stationarity
 from darkmatter_jax.numerics.implicit import implicit
@@ -15,7 +15,7 @@ from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.status import Status, first_failure
 
 _MOST_ROUNDS = 300
-# BIC's choice of filter can flip for ever between two rounds, so after this many it stands.
+# A covariance's discrete choices can flip for ever between two rounds, so after this many they stand.
 _ROUNDS_OF_CHOICE = 25
 
 
@@ -25,7 +25,7 @@ class Rounds(NamedTuple):
     point: Array
     weighted_at: Array  # where the last weight was estimated
     outcome: Outcome
-    form: Array  # of the prewhitening in the last weight
+    choices: Any  # those of the last weight's covariance
     number: Array  # of rounds so far
 
 
@@ -61,10 +61,10 @@ def _local(point: Array, problem: Problem, root: Array) -> Local:
     return Local(residuals @ residuals / 2, residuals @ design, curvature, design, noise)
 
 
-def weight_root(problem: Problem, covariance: Covariance, point: Array, form: Array) -> tuple[Array, Array, Array]:
-    """The root of the efficient weight at a point, the form of its prewhitening, and its status."""
-    estimate = covariance.with_form(form).estimate(problem.moments(point), ())
-    return whitener(estimate.matrix), estimate.prewhitening, estimate.status_as_weight
+def weight_root(problem: Problem, covariance: Covariance, point: Array, choices: Any) -> tuple[Array, Array, Array]:
+    """The root of the efficient weight at a point, the choices of its covariance, and its status."""
+    estimate = covariance.with_choices(choices).estimate(problem.moments(point), ())
+    return whitener(estimate.matrix), estimate.choices, estimate.status_as_weight
 
 
 def _extrapolate(state: _State, point: Array, change: Array, deviation: Array, rows: int) -> Array:
@@ -80,9 +80,9 @@ def _extrapolate(state: _State, point: Array, change: Array, deviation: Array, r
 def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Array, steps: int | None) -> Rounds:
     def advance(state: _State) -> _State:
         count, at = state.last.number, state.next_point
-        first = first_root, jnp.int32(UNDECIDED), jnp.int32(Status.OK)
-        held = jnp.where(count > _ROUNDS_OF_CHOICE, state.last.form, UNDECIDED)
-        root, form, weight_status = (
+        first = first_root, UNDECIDED, jnp.int32(Status.OK)
+        held = jnp.where(count > _ROUNDS_OF_CHOICE, state.last.choices, UNDECIDED)
+        root, choices, weight_status = (
             first
             if steps == 1
             else lax.cond(count == 0, lambda: first, lambda: weight_root(problem, covariance, at, held))
@@ -96,7 +96,9 @@ def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Arr
             point, outcome = jax.tree.map(
                 lambda old, new: jnp.where(state.finished, old, new), (at, state.last.outcome), (point, outcome)
             )
-            return _State(Rounds(point, at, outcome, form, count + 1), point, state.change, outcome.status != Status.OK)
+            return _State(
+                Rounds(point, at, outcome, choices, count + 1), point, state.change, outcome.status != Status.OK
+            )
 
         change, deviation = point - at, jnp.where(outcome.deviation > 0, outcome.deviation, jnp.inf)
         # Rounding in a nearly singular weight can keep the last digits moving.
@@ -107,11 +109,11 @@ def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Arr
         ahead = _extrapolate(state, point, change, deviation, problem.moments.signature.rows)
         finished = settled | (outcome.status != Status.OK)
         return _State(
-            Rounds(point, at, outcome, form, count + 1), jnp.clip(ahead, problem.low, problem.high), change, finished
+            Rounds(point, at, outcome, choices, count + 1), jnp.clip(ahead, problem.low, problem.high), change, finished
         )
 
     zero, none = jnp.int32(0), jnp.zeros(len(start), bool)
-    before = Rounds(start, start, Outcome(zero, none, none, jnp.zeros_like(start), zero), jnp.int32(UNDECIDED), zero)
+    before = Rounds(start, start, Outcome(zero, none, none, jnp.zeros_like(start), zero), UNDECIDED, zero)
     state = _State(before, start, jnp.zeros_like(start), jnp.array(False))
     return lax.while_loop(
         lambda state: ~state.finished if steps is None else state.last.number < steps, advance, state
@@ -135,7 +137,7 @@ def run_rounds(problem: Problem, covariance: Covariance, first_root: Array, star
             on_bound = (point <= problem.low) | (point >= problem.high)
             return stationarity(jax.grad(half_square)(point, problem, root), point, on_bound, problem.low, problem.high)
 
-        root = first_root if steps == 1 else weight_root(problem, covariance, weighted_at, rounds.form)[0]
+        root = first_root if steps == 1 else weight_root(problem, covariance, weighted_at, rounds.choices)[0]
         earlier = condition(weighted_at, first_root) if steps == 2 else weighted_at - point
         return jnp.concatenate([earlier, condition(point, root)])
 

@@ -7,8 +7,7 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.covariance import HAC, Covariance
-from darkmatter_jax.covariance.base import require_covariance
-from darkmatter_jax.covariance.prewhitening import UNDECIDED
+from darkmatter_jax.covariance.base import UNDECIDED, require_covariance
 from darkmatter_jax.estimators.fit import Fit, finished, weighted_sensitivity
 from darkmatter_jax.estimators.problem import Bounds, Problem, minimum, pose, require_enough_moments
 from darkmatter_jax.estimators.rounds import half_square, run_rounds, standardising_root, weight_root
@@ -74,7 +73,7 @@ class Gmm(Estimator):
         start = moments.point if launch is None or self.method == "cue" else launch
         rounds = run_rounds(problem, self.covariance, root, start, _STEPS[self.method])
         point, outcome = rounds.point, rounds.outcome
-        covariance = self.covariance.with_form(rounds.form if _STEPS[self.method] is None else jnp.int32(UNDECIDED))
+        covariance = self.covariance.with_choices(rounds.choices if _STEPS[self.method] is None else UNDECIDED)
         if self.method == "cue":
             # Were the bandwidth free too, the search could lower J by moving it.
             covariance = covariance.held_at(covariance.estimate(moments(point), ()))
@@ -87,7 +86,7 @@ class Gmm(Estimator):
         efficient = self.method != "one-step"
         sensitivity, identified = weighted_sensitivity(jacobian, white if efficient else root, outcome.on_bound)
         if self.method == "two-step":
-            root = weight_root(problem, self.covariance, rounds.weighted_at, rounds.form)[0]
+            root = weight_root(problem, self.covariance, rounds.weighted_at, rounds.choices)[0]
         objective = statistic = rows * jnp.sum(((root if _STEPS[self.method] else white) @ mean) ** 2)
         if not efficient:
             # What is left of the moments after one efficient Newton step is χ², whichever weight found them.

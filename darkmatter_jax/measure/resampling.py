@@ -48,11 +48,14 @@ class Blocks(eqx.Module):
         rows, (fitted, scales) = series.shape[1], HAC().filtered(series)
         skipped = jnp.int32(fitted.form != NONE)
         if length is None:
+            sample = covariance.estimate(series, ())
             # The best length for circular blocks equals the best Bartlett bandwidth.
             lengths = (
                 andrews(fitted.residuals, None, skipped, KERNELS["bartlett"]),
                 andrews(HAC().deviations(slopes), None, 0, KERNELS["bartlett"]),
                 rows ** (1 / 3),
+                # Blocks must span a slow component too, or the new samples would lack it.
+                jnp.where(sample.flat_band > 0, 2 * sample.bandwidth, 0),
             )
             length = jnp.minimum(jnp.ceil(jnp.array(lengths).max()), max(rows // _FEWEST_BLOCKS, 1))
         matrix = fitted.matrix * scales[:, None] / scales

@@ -64,6 +64,18 @@ def _newey_west_bandwidth(v: np.ndarray, kernel: str, weights: Any, n: int) -> f
     return scale * (alpha * n) ** (1 / (2 * order + 1))
 
 
+def _widened(bandwidth: float, x: np.ndarray, n: int) -> float:
+    """A wider bandwidth if the periodogram is not flat over the frequencies that this one spans."""
+    power = np.abs(np.fft.rfft(x, 2 * n, axis=0)[1:]) ** 2
+    unevenness = np.maximum((x**4).mean(axis=0) / (3 * (x**2).mean(axis=0) ** 2), 1)
+    means = {m: power[: 2 * m].mean(axis=0) for m in 2 ** np.arange(2, 40) if m <= min(n / 4, n / (2 * bandwidth))}
+    for m in reversed(means):
+        ratios = {narrower: means[narrower] / means[m] for narrower in means if narrower < m}
+        if all(np.all(2 * size * (r - 1 - np.log(r)) <= 20 * unevenness) for size, r in ratios.items()):
+            return bandwidth if m == max(means) else max(bandwidth, n / max(m, 4 * x.shape[1]))
+    return bandwidth
+
+
 def var_filter(u: np.ndarray, prewhiten: bool | str) -> np.ndarray | None:
     """A in u_t = A u_{t−1} + v_t, or None for no filter."""
     if not prewhiten:
@@ -96,12 +108,16 @@ def hac(
     """For serially correlated rows, with the options of ``darkmatter_jax.HAC``."""
     n, k = g.shape
     u = g - g.mean(axis=0) if center else g
-    a = var_filter(u, ("bic" if isinstance(bandwidth, str) else False) if prewhiten is None else prewhiten)
+    automatic = isinstance(bandwidth, str)
+    prewhiten = ("bic" if automatic else False) if prewhiten is None else prewhiten
+    a = var_filter(u, prewhiten)
     v = u if a is None else u[1:] - u[:-1] @ a.T
     if bandwidth == "andrews":
         bandwidth = andrews_bandwidth(v, kernel, None if column_weights is None else np.asarray(column_weights))
     elif isinstance(bandwidth, str):
         bandwidth = _newey_west_bandwidth(v, kernel, column_weights, n)
+    if automatic and prewhiten == "bic":
+        bandwidth = _widened(bandwidth, v if a is None else np.linalg.solve(np.eye(k) - a, v.T).T, n)
 
     weights = np.trim_zeros(_lag_weights(kernel, np.arange(1, n) / bandwidth), "b")
     if len(weights) <= _MOST_DIRECT_LAGS:
