@@ -38,6 +38,7 @@ from darkmatter_jax.measure import (
     population_fragility,
 )
 from darkmatter_jax.numerics.status import EstimationError, Status
+from darkmatter_jax.sweeps import Sweep, load_sweep, sweep
 from darkmatter_jax.tilting import Tilt, log_likelihood, tilt
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "Model",
     "Robust",
     "Status",
+    "Sweep",
     "Tilt",
     "c_test",
     "confidence_set",
@@ -67,6 +69,7 @@ __all__ = [
     "information",
     "k_test",
     "limits",
+    "load_sweep",
     "log_likelihood",
     "long_run_covariance",
     "mle",
@@ -76,5 +79,6 @@ __all__ = [
     "s_test",
     "score",
     "side_by_side",
+    "sweep",
     "tilt",
 ]

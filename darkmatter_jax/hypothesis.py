@@ -26,6 +26,8 @@ class HypothesisTest(Printable):
         null: The hypothesis, in words.
     """
 
+    main_fields = ("statistic", "pvalue", "status")
+
     statistic: Array
     covariance_df: Array
     inflation: Array

@@ -1,9 +1,10 @@
 """Lay out a title, tables and notes as plain text, HTML or LaTeX. Users' names stay text in all three."""
 
+import dataclasses
 import html
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -87,9 +88,20 @@ def failure(title: str, status: Any) -> Report:
 class Printable(eqx.Module):
     """A result that prints as a report. A batch of results, or a traced one, prints as its fields."""
 
+    main_fields: ClassVar[tuple[str, ...]] = ()
+
     def report(self) -> Report:
         """The tables and notes that ``print`` shows."""
         raise NotImplementedError
+
+    def tidy(self) -> dict[str, Any]:
+        """The main fields, which become the columns of a sweep's table."""
+        names = self.main_fields or [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        return {name: value for name in names if not isinstance(value := getattr(self, name), str | int | tuple)}
+
+    def half_widths(self, level: float) -> dict[str, Any]:
+        """The half-widths of any confidence intervals, laid out like the estimates in ``tidy``."""
+        return {}
 
     def to_latex(self) -> str:
         """The report's tables and notes as LaTeX, to go inside a ``table`` environment. No package is needed."""

@@ -23,6 +23,7 @@ LAYERS = [
     "measure",
     "estimators",
     "models",
+    "sweeps",
     "__main__",
 ]
 KEY = jax.random.key(0)

@@ -147,13 +147,30 @@ class Fit(Printable):
 
     def confidence_interval(self, level: Any = 0.95) -> Interval:
         """``low`` and ``high`` for each parameter, from a t law that allows for the noise in the covariance."""
-        width, layout = self._uncertainty.multiplier(require_level(level)), self._signature.layout
+        widths, layout = self._half_widths(level), self._signature.layout
+        ends = ([value + sign * width for value, width in zip(self._params, widths, strict=True)] for sign in (-1, 1))
+        return Interval(*map(layout.structure, ends))
 
-        def end(sign: int) -> Params:
-            pairs = zip(self._params, self._se, strict=True)
-            return layout.structure([value + sign * (width.T * se.T).T for value, se in pairs])
+    def _half_widths(self, level: Any) -> list[Array]:
+        multiplier = self._uncertainty.multiplier(require_level(level))
+        return [(multiplier.T * se.T).T for se in self._se]
 
-        return Interval(end(-1), end(1))
+    def half_widths(self, level: float) -> dict[str, Any]:
+        return {"params": self._signature.layout.structure(self._half_widths(level))}
+
+    def tidy(self) -> dict[str, Any]:
+        tests = {
+            f"{test.name.lower()}_test": {"statistic": test.statistic, "pvalue": test.pvalue}
+            for test in self.tests
+            if test.df
+        }
+        return {
+            "params": self.params,
+            "se": self.se,
+            **tests,
+            "log_likelihood": self.log_likelihood,
+            "status": self.status,
+        }
 
     def delta(self, function: Callable[[Params], Any]) -> Estimate:
         """The estimate of any JAX function of the parameters, with its standard error by the delta method."""

@@ -49,6 +49,8 @@ class Estimate(Printable):
         status: ``Status.OK``, or why the standard errors are NaN.
     """
 
+    main_fields = ("value", "se", "status")
+
     cov: Array
     status: Array
     _values: Array

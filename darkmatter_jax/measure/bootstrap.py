@@ -42,6 +42,8 @@ class FragilityInterval(Printable):
         status: ``Status.OK``, or why the interval is NaN.
     """
 
+    main_fields = ("low", "estimate", "high", "status")
+
     low: Array
     high: Array
     level: Array

@@ -37,6 +37,8 @@ class Fragility(Printable):
         status: ``Status.OK``, or why every number is NaN.
     """
 
+    main_fields = ("dark_matter", "worst_case", "total", "by_parameter", "by_restriction", "status")
+
     eigenvalues: Array
     baseline_information: Array
     full_information: Array

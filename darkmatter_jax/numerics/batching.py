@@ -80,14 +80,12 @@ def _map_shared(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, ch
 
 _run = jax.jit(_map_shared, static_argnums=(0, 3))
 # Host threads already fill the cores, so XLA's splitting of each operation among them would only add waiting.
-_run_on_one_core = jax.jit(
-    _map_shared,
-    static_argnums=(0, 3),
-    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512},
-)
+ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
+_run_on_one_core = jax.jit(_map_shared, static_argnums=(0, 3), compiler_options=ONE_CORE)
 
 
-def _cores() -> int:
+def cores() -> int:
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -118,8 +116,8 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
     ):
         return _run(function, shared, lanes, chunk)
 
-    cores = _cores()
-    tasks = cores * -(-count * lane_bytes // (cores * _TASK_BYTES))
+    threads = cores()
+    tasks = threads * -(-count * lane_bytes // (threads * _TASK_BYTES))
     task = min(chunk * -(-count // (tasks * chunk)), count)
     # Evaluated now even inside a caller's jit, where it becomes a constant.
     with jax.ensure_compile_time_eval():
@@ -135,6 +133,6 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
         results = _run_on_one_core(function, shared, piece, chunk)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[start - first :], results)
 
-    with ThreadPoolExecutor(cores) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         pieces = list(pool.map(run_task, range(0, count, task)))
     return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces))

@@ -5,25 +5,29 @@ So the function is traced afresh on every call. Compiled code is keyed on the op
 numbers that it read become arguments: a changed value is seen, and neither it nor a new lambda compiles again.
 """
 
+import functools
 import hashlib
 import itertools
 import os
+import re
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, subjaxprs
 
 from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import is_traced
 
 # JAX remembers the trace of a loop body, a branch or a jitted function, unless this context has a new value.
 _epoch, _epochs = jax.make_user_context(0), itertools.count(1)
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_JAX_FOLDER, _OUR_FOLDER = (str(folder) + os.sep for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
+_REMEMBERED = ("jit", "scan", "while", "cond", "checkpoint", "remat2")
 _nested_fingerprints: weakref.WeakKeyDictionary[Any, tuple[Hashable, frozenset[str]]] = weakref.WeakKeyDictionary()
 
 
@@ -39,11 +43,15 @@ def _digest(value: Any) -> Hashable:
     return hashlib.blake2b(np.asarray(value).tobytes()).digest()
 
 
-def _may_be_remembered(equation: Any) -> bool:
-    """Whether this step holds user code whose trace JAX may have taken from its own cache."""
-    if equation.primitive.name == "jit":
-        return not (equation.params["jaxpr"].jaxpr.debug_info.func_filename or "").startswith(_JAX_FOLDER)
-    return equation.primitive.name in ("scan", "while", "cond", "checkpoint", "remat2")
+def _origin(equation: Any) -> str:
+    """Whose code a ``jit`` step runs: "jax", "ours" if it reads nothing but its arguments, or else "user"."""
+    if equation.primitive.name != "jit":
+        return "user"
+    source = equation.params["jaxpr"].jaxpr.debug_info
+    path = source.func_filename or ""
+    # A public function of this package is jitted only by the user, and it calls the user's code.
+    is_core = re.match("_[a-z]", source.func_name) or path.startswith(_OUR_FOLDER + "numerics")
+    return "jax" if path.startswith(_JAX_FOLDER) else "ours" if path.startswith(_OUR_FOLDER) and is_core else "user"
 
 
 class _Fingerprinter:
@@ -63,17 +71,16 @@ class _Fingerprinter:
         steps = []
         for equation in jaxpr.eqns:
             options, name = equation.params, equation.primitive.name
-            if name == "custom_vjp_call":
-                raise TypeError(
-                    "The function uses jax.custom_vjp, perhaps through odeint, which has no forward derivative. "
-                    "Use jax.custom_jvp, or a solver with forward-mode derivatives."
-                )
-            if _may_be_remembered(equation):
+            origin = _origin(equation)
+            trusted = origin == "ours" and "remembered" not in self.features
+            if name in _REMEMBERED and origin == "user":
                 self.features.add("remembered")
-            if name == "custom_jvp_call":
-                self.features.add("custom rule")
+            if name in ("custom_jvp_call", "custom_vjp_call"):
+                self.features.add(name)
                 options = {"call_jaxpr": options["call_jaxpr"]}
             steps.append((equation.primitive, *map(of_atom, equation.invars), *map(self.of_option, options.items())))
+            if trusted:
+                self.features.discard("remembered")
             for variable in equation.outvars:
                 numbers[variable] = len(numbers)
         return tuple(variable.aval for variable in inputs), tuple(steps), tuple(map(of_atom, jaxpr.outvars))
@@ -109,6 +116,12 @@ def _needed_variables(jaxpr: Any, outputs: Sequence[Any]) -> dict[Any, None]:
     return needed
 
 
+@functools.lru_cache(maxsize=256)
+def _largest_bytes(jaxpr: Any) -> int:
+    made = (variable.aval for equation in jaxpr.eqns for variable in equation.outvars)
+    return max([8, *(8 * getattr(aval, "size", 0) for aval in made), *map(_largest_bytes, subjaxprs(jaxpr))])
+
+
 class _Code:
     """The operations of a trace without the numbers that it read. Equal code shares one compilation."""
 
@@ -120,6 +133,16 @@ class _Code:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Code) and self._key == other._key
+
+    @property
+    def outputs(self) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+        """The shape and type of each output."""
+        return [(atom.aval.shape, atom.aval.dtype) for atom in self._jaxpr.outvars]
+
+    @property
+    def largest_bytes(self) -> int:
+        """The size of the largest array that the code makes."""
+        return _largest_bytes(self._jaxpr)
 
     def run(self, values: Sequence[Any], scalars: Array) -> list[Array]:
         jaxpr, lifted = self._jaxpr, []
@@ -152,8 +175,8 @@ class Program:
         return self.code.run([*arguments, *self.arrays], self.scalars)
 
 
-def _real(shapes: Sequence[tuple[int, ...]]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
+def _real(shapes: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, np.float64) if isinstance(shape, tuple) else shape for shape in shapes]
 
 
 def _derivative_key(code: _Code, inputs: Sequence[Any], count: int, scalars: np.ndarray) -> Hashable:
@@ -168,11 +191,13 @@ def _derivative_key(code: _Code, inputs: Sequence[Any], count: int, scalars: np.
 
 def trace(
     function: Callable[[list[Array], list[Array]], list[Array]],
-    argument_shapes: Sequence[tuple[int, ...]],
+    argument_shapes: Sequence[Any],
     data_shapes: Sequence[tuple[int, ...]] = (),
     load: Callable[[int], Any] = NotImplemented,
+    *,
+    differentiable: bool = True,
 ) -> Program:
-    """Trace ``function(arguments, data)`` on float64 arrays of these shapes, and bind its data.
+    """Trace ``function(arguments, data)`` on arrays of these shapes, float64 unless typed, and bind its data.
 
     ``load(i)`` supplies data array i. It is called only for those that the outputs depend on.
     """
@@ -196,7 +221,12 @@ def trace(
     jaxpr = closed.jaxpr
     atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
     scalars = np.array([atom.val for atom in atoms if _is_real_literal(atom)], dtype=float)  # pyright: ignore
-    if "custom rule" in features:
+    if differentiable and "custom_vjp_call" in features:
+        raise TypeError(
+            "The function uses jax.custom_vjp, perhaps through odeint, which has no forward derivative. "
+            "Use jax.custom_jvp, or a solver with forward-mode derivatives."
+        )
+    if differentiable and "custom_jvp_call" in features:
         key = key, _derivative_key(_Code(jaxpr, inputs, key), inputs, count, scalars)
     positions = {variable: index for index, variable in enumerate(jaxpr.invars[count:])}
     arrays = (*closed.consts, *(load(positions[variable]) for variable in inputs if variable in positions))

@@ -1,0 +1,188 @@
+"""The results of a sweep, as arrays, as a tidy table and as Monte Carlo summaries."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from darkmatter_jax.inputs.checks import listing, require_level
+from darkmatter_jax.inputs.parameters import element_names
+from darkmatter_jax.numerics.status import Status
+from darkmatter_jax.report import Printable
+from darkmatter_jax.sweeps.grid import Grid
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def _named(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts and lists, under names such as ``fit.params.mu``."""
+    if isinstance(node, Mapping):
+        for name, child in node.items():
+            yield from _named(child, f"{path}.{name}" if path else str(name))
+    elif isinstance(node, list | tuple):
+        for index, child in enumerate(node):
+            yield from _named(child, f"{path or 'value'}[{index}]")
+    else:
+        yield path, node
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sweep:
+    """What a function returned in every cell and replication.
+
+    Attributes:
+        values: The function's pytree. Each array gains the grid's axes, in your order, and then the replications.
+        tidy: The same as plain dicts and lists of arrays, with each result object reduced to its main fields.
+        grid: The cells.
+        replications: How many times each cell was run.
+    """
+
+    values: Any
+    tidy: Any
+    grid: Grid
+    replications: int
+
+    def _columns(self, tree: Any) -> dict[str, np.ndarray]:
+        """Each element of each array, with shape (cells, replications)."""
+        columns, axes = {}, len(self.grid.shape) + 1
+        for path, leaf in _named(tree):
+            flat = np.reshape(np.asarray(leaf), (self.grid.cells, leaf.shape[axes - 1], -1))
+            columns |= dict(
+                zip(element_names(path or "value", leaf.shape[axes:]), np.moveaxis(flat, 2, 0), strict=True)
+            )
+        return columns
+
+    def _points(self, repeats: int) -> dict[str, np.ndarray]:
+        points = self.grid.point(np.repeat(np.arange(self.grid.cells), repeats))
+        return {
+            element: column
+            for name, values in points.items()
+            for element, column in zip(
+                element_names(name, values.shape[1:]), values.reshape(len(values), -1).T, strict=True
+            )
+        }
+
+    @property
+    def failures(self) -> dict[Status, int]:
+        """How many results ended with each status other than OK."""
+        counts: collections.Counter[Status] = collections.Counter()
+        for path, codes in _named(self.tidy):
+            if _is_status(path, codes):
+                counts.update(
+                    {
+                        Status(code): int(count)
+                        for code, count in enumerate(np.bincount(codes.ravel()))
+                        if code and count
+                    }
+                )
+        return dict(counts)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row for each cell and replication, and one column for each number."""
+        import pandas
+
+        table: dict[str, Any] = self._points(self.replications)
+        table = _joined(table, {"replication": np.tile(np.arange(self.replications), self.grid.cells)})
+        for name, column in self._columns(self.tidy).items():
+            column = column.ravel()
+            labels = [status.name for status in Status]
+            table = _joined(
+                table, {name: pandas.Categorical.from_codes(column, labels) if _is_status(name, column) else column}
+            )
+        return pandas.DataFrame(table)
+
+    def _true_columns(self, truth: Any) -> dict[str, np.ndarray]:
+        """Each true value, with shape (cells, 1)."""
+
+        def at(point: dict[str, Any]) -> Any:
+            values = truth(point) if callable(truth) else truth
+            return jax.tree.map(jnp.asarray, values, is_leaf=lambda node: isinstance(node, list | tuple))
+
+        values = jax.vmap(at)(self.grid.point(np.arange(self.grid.cells)))
+        return self._columns(jax.tree.map(lambda leaf: leaf.reshape(*self.grid.shape, 1, *leaf.shape[1:]), values))
+
+    def _outcomes(self, truth: Any, level: float) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Each quantity and measure, with its (cells, replications) outcomes. NaN marks a lane that does not count."""
+        columns, widths = self._columns(self.tidy), self._columns(_half_widths(self.values, level))
+        true = {} if truth is None else self._true_columns(truth)
+        unused = set(true)
+        for name, column in columns.items():
+            if _is_status(name, column):
+                yield from ((name, Status(code).name, column == code) for code in np.unique(column).tolist() if code)
+                continue
+            yield name, "mean", column
+            if name.rpartition(".")[2] == "pvalue":
+                yield name, "rejection rate", np.where(np.isnan(column), np.nan, column < 1 - level)
+            if (match := _truth_for(name, true)) is not None:
+                unused.discard(match)
+                yield name, "bias", (error := column - true[match])
+                if name in widths:
+                    yield name, "coverage", np.where(np.isnan(widths[name]), np.nan, np.abs(error) <= widths[name])
+        if unused:
+            raise ValueError(f"`truth` names {listing(sorted(unused))}, but the results are {listing(columns)}.")
+
+    def summary(self, truth: Any | Callable[[dict[str, Any]], Any] = None, level: float = 0.95) -> "pandas.DataFrame":
+        """For each cell: means, failure rates and rejection rates; with ``truth``, bias and coverage too.
+
+        Each row has a Monte Carlo standard ``error``, and the ``count`` of replications that it rests on. A failed
+        fit counts towards its failure rate and nothing else.
+
+        Args:
+            truth: The true parameters, in the structure of a fit's ``params`` or of the function's output; or a
+                function from a grid point to them.
+            level: The intervals' coverage, and one less the tests' size.
+        """
+        import pandas
+
+        tables = []
+        for quantity, measure, outcomes in self._outcomes(truth, require_level(level)):
+            lanes = pandas.DataFrame(outcomes.T, dtype=float)
+            statistics = {"estimate": lanes.mean(), "error": lanes.sem(), "count": lanes.count()}
+            tables.append(
+                pandas.DataFrame(_joined(self._points(1), {"quantity": quantity, "measure": measure} | statistics))
+            )
+        return pandas.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+    def __repr__(self) -> str:
+        failures = ", ".join(f"{count:,} {status.name}" for status, count in self.failures.items()) or "none"
+        return (
+            f"Sweep of {self.grid.cells:,} cells over {', '.join(self.grid.names)}, with {self.replications:,} "
+            f"replications each. Failures: {failures}. See .values, .to_frame() and .summary()."
+        )
+
+
+def _is_status(name: str, values: np.ndarray) -> bool:
+    if name.rpartition(".")[2] != "status" or values.dtype != np.int32:
+        return False
+    return bool(values.min() >= 0 and values.max() <= max(Status))
+
+
+def _joined(table: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    """Add columns, marking any whose name is taken so that neither is lost."""
+    for name, column in more.items():
+        while name in table:
+            name += "_"
+        table[name] = column
+    return table
+
+
+def _truth_for(name: str, true: dict[str, np.ndarray]) -> str | None:
+    """The true value that a column estimates: one of its own name, or that of a fit's parameter."""
+    _, found, parameter = f".{name}".partition(".params")
+    candidates = [name, parameter[1:] if parameter.startswith(".") else f"value{parameter}"] if found else [name]
+    return next((candidate for candidate in candidates if candidate in true), None)
+
+
+def _half_widths(node: Any, level: float) -> Any:
+    """The half-widths of every fit's confidence intervals, under the names of its estimates."""
+    if isinstance(node, Printable):
+        return node.half_widths(level)
+    node = node._asdict() if hasattr(node, "_asdict") else node
+    if isinstance(node, Mapping):
+        return {name: _half_widths(child, level) for name, child in node.items()}
+    return [_half_widths(child, level) for child in node] if isinstance(node, list | tuple) else {}
