@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -71,12 +72,16 @@ def _tag(name: str, text: str) -> str:
     return f"<{name}>{html.escape(text)}</{name}>"
 
 
-def number(value: Any) -> str:
-    """Four significant digits, and whole numbers with separators from a thousand up. Text is kept."""
+def number(value: Any, error: Any = 0.0) -> str:
+    """Four significant digits, or as many as show two of the standard ``error``. Text is kept as it is."""
     if isinstance(value, str):
         return value
-    value = float(value)
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    value, digits = float(value), 4
+    if 0 < error < abs(value) < math.inf:
+        digits = min(max(math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) + 2, 4), 15)
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:,.{max(digits - len(str(int(abs(value)))), 0)}f}"
+    return f"{value:.{digits}g}"
 
 
 def failure(title: str, status: Any) -> Report:

@@ -1,3 +1,6 @@
+import contextlib
+import fractions
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -226,3 +229,48 @@ def test_new_values_do_not_compile(no_compilation):
     with no_compilation():
         fit = dm.gmm(lambda p, x: {"mean": x - 3.0 * p["m"]}, {"m": 1}, 2 * X, covariance=ROBUST, bounds={"m": (0, 9)})
     assert_allclose(fit.params["m"], 2)
+
+
+def test_a_hopeless_start_spoils_no_other_and_yields_no_estimate():
+    starts = [[1.0, 1e5], [1.0, 1.0], [1.0, 2.0]]
+    for method, gamma in (("iterated", 0.78672), ("cue", 1.3284)):
+        minima = dm.multistart(dm.gmm, euler, starts, EULER, method=method, covariance=ROBUST)
+        assert_allclose(minima.fits.params[1:, 1], gamma, rtol=1e-4)
+    for gamma in (130.0, 150.0, 500.0):
+        with contextlib.suppress(dm.EstimationError):
+            assert_allclose(dm.gmm(euler, [1.0, gamma], EULER, "cue", ROBUST).params[1], 1.3284, rtol=1e-4)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_the_identity_weight_with_an_instrument_in_dollars(rng, power):
+    income, z, error = 5e4 * rng.lognormal(0, 0.3, 300), rng.normal(size=(2, 300)), rng.normal(size=300)
+    instruments = np.column_stack([np.ones(300), *z, income**power])
+    x = np.column_stack([np.ones(300), z.sum(axis=0) + error, income])
+    y = x @ [1, 1, 1e-5] + error
+    exact = np.vectorize(fractions.Fraction)
+    g = exact(instruments.T @ x)
+    normal = g.T @ g
+    adjugate = np.array([np.cross(normal[(row + 1) % 3], normal[(row + 2) % 3]) for row in range(3)])
+    loadings = (adjugate @ g.T / (adjugate[0] @ normal[0])).astype(float) @ instruments.T
+    params = loadings @ y
+    for start in (np.zeros(3), [5, -5, 1e-3]):
+        fit = dm.gmm(lambda p, d: instruments * (y - x @ p)[:, None], start, None, "one-step", dm.Robust(center=False))
+        assert_fit(fit, params, np.linalg.norm(loadings * (y - x @ params), axis=1), 1e-4)
+
+
+def test_an_identity_weight_on_absurd_scales_is_right_or_blamed():
+    def fit(scale):
+        return dm.gmm(lambda p, d: euler(p, d) * np.array([scale, 1, 1]), [0.99, 1.0], EULER, "two-step", ROBUST)
+
+    expected = fit(1e4).params
+    for scale in 10.0 ** np.arange(5, 15):
+        try:
+            found = fit(scale).params
+        except dm.EstimationError as error:
+            found = expected if "different scales" in str(error) else np.nan
+        assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_a_variance_at_zero_is_on_its_bound():
+    fit = dm.gmm(lambda s, x: {"square": x**2 - 20 - s**2}, 0.5, X, covariance=ROBUST, bounds=[(0, None)])
+    assert fit.on_bound.all()

@@ -6,6 +6,7 @@ import statsmodels.api as sm
 from arch import arch_model
 from arch.data import sp500
 from helpers import ar1, assert_fit, central_difference
+from jax.scipy.stats import bernoulli
 from numpy.testing import assert_allclose
 
 import darkmatter_jax as dm
@@ -126,3 +127,26 @@ def test_the_score_is_a_moment_function_and_a_baseline():
     model = dm.Model(dm.score(lambda p, d: normal(p, d["x"])), prices, nuisance="a")
     result = dm.fragility(model, {"mu": 0, "sigma": 1, "a": 0}, data, dm.Robust())
     assert_allclose(result.eigenvalues, [5.5, 1], rtol=0.03)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1e8])
+def test_the_units_of_a_pseudo_likelihood_do_not_matter(scale):
+    def fit(scale):
+        t = np.linspace(0, 3, 100)
+        return dm.mle(lambda k, y: -((y - scale * jnp.exp(-k * t)) ** 2), 0.1, scale * (np.exp(-0.7 * t) + 0.05 * X))
+
+    assert_fit(fit(scale), fit(1.0).params, fit(1.0).se)
+
+
+@pytest.mark.parametrize(
+    ("density", "data"),
+    [(lambda s, x: -jnp.log1p(s**2) - x**2 / (1 + s**2), 0.8 * X), (lambda p, x: bernoulli.logpmf(x, p), 0 * X)],
+)
+def test_a_bound_with_no_slope_or_no_derivative_is_marked(density, data):
+    fit = dm.mle(density, 0.5, data, bounds=[(0, 1)])
+    assert fit.on_bound.all()
+    assert_allclose([fit.params, fit.se], [0, np.nan], atol=1e-12)
+
+
+def test_a_table_shows_the_digits_that_the_standard_error_supports():
+    assert f"{2000 + 0.3 * X.mean():,.3f}" in str(dm.mle(normal, {"mu": 0.0, "sigma": 1.0}, 2000 + 0.3 * X))

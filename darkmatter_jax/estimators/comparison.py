@@ -35,7 +35,7 @@ class Comparison(Printable):
         rows: list[list[Any]] = []
         for name in dict.fromkeys(name for table in tables for name in table):
             cells = [table.get(name) for table in tables]
-            rows.append([name, *(cell[0] if cell else "" for cell in cells)])
+            rows.append([name, *(number(cell[0], cell[1]) if cell else "" for cell in cells)])
             rows.append(["", *(f"({cell[-1] or number(cell[1])})" if cell else "" for cell in cells)])
 
         summaries = [_summary(fit) for fit in self.fits]

@@ -19,18 +19,25 @@ from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.descent import Outcome
 from darkmatter_jax.numerics.linalg import gram_root, has_full_rank
 from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
-from darkmatter_jax.report import Printable, Report, Table, failure
+from darkmatter_jax.report import Printable, Report, Table, failure, number
 
 if TYPE_CHECKING:
     import pandas
 
 
-def weighted_sensitivity(jacobian: Array, root: Array, on_bound: Array) -> tuple[Array, Array]:
-    """Λ = −(G'WG)⁻¹G'W for W = root' root, with parameters on a bound held still, and whether G has full rank."""
+def weighted_sensitivity(jacobian: Array, root: Array, on_bound: Array, *, refine: bool = False) -> tuple[Array, Array]:
+    """Λ = −(G'WG)⁻¹G'W for W = root' root, with parameters on a bound held still, and whether G has full rank.
+
+    ``refine`` orthogonalises twice, for a weight that leaves the moments on very different scales.
+    """
     design = jnp.where(on_bound, 0, root @ jacobian)
     completed = jnp.concatenate([design, jnp.diag(1.0 * on_bound)])
     _, spread = gram_root(completed)
-    return -spread @ (design @ spread).T @ root, has_full_rank(completed, spread)
+    identified, images = has_full_rank(completed, spread), completed @ spread
+    if refine:
+        _, correction = gram_root(images)
+        spread, images = spread @ correction, images @ correction
+    return -spread @ images[: len(design)].T @ root, identified
 
 
 class Fit(Printable):
@@ -227,7 +234,9 @@ class Fit(Printable):
         if not self.converged:
             return failure(self.title, self.status)
         cells = [
-            [name, value, remark, "", ""] if remark else [name, value, se, low, high]
+            [name, value, remark, "", ""]
+            if remark
+            else [name, number(value, se), se, number(low, se), number(high, se)]
             for name, (value, se, low, high, remark) in self.rows().items()
         ]
         notes = [test.summary for test in self.tests if test.df or test is self.j_test]

@@ -16,7 +16,7 @@ from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
 from darkmatter_jax.numerics.tails import student_critical_value
-from darkmatter_jax.report import Printable, Report, Table, failure
+from darkmatter_jax.report import Printable, Report, Table, failure, number
 
 
 class Interval(NamedTuple):
@@ -87,7 +87,10 @@ class Estimate(Printable):
     def report(self) -> Report:
         if self.status != Status.OK:
             return failure("Delta method", self.status)
-        rows = list(zip(self.names, self._values, self._errors, *self._ends(0.95), strict=True))
+        parts = zip(self.names, self._values, self._errors, *self._ends(0.95), strict=True)
+        rows = [
+            [name, number(value, se), se, number(low, se), number(high, se)] for name, value, se, low, high in parts
+        ]
         return Report("Delta method", [Table(["", "estimate", "s.e.", "95% low", "95% high"], rows)])
 
 

@@ -62,9 +62,9 @@ class Mle(Estimator):
         names = [f"score of {name}" for name in problem.moments.signature.free_names]
         return (self.covariance or Robust()).explain_singular(scores, names) + ' Or use covariance="hessian".'
 
-    def fit(self, problem: Problem, launch: Array | None) -> Fit:
+    def fit(self, problem: Problem, launch: Array | None = None) -> Fit:
         signature, rows = problem.moments.signature, problem.moments.signature.rows
-        point, outcome = minimum(_objective, problem, None, problem.moments.point if launch is None else launch)
+        point, outcome = minimum(_objective, problem, None, problem.moments.point, _scores)
         (value, _), (_, curvature) = problem.derivatives(jax.value_and_grad(lambda x: _objective(x, problem)), point)
         sensitivity, identified = _inverse_within(curvature, outcome.on_bound)
         estimate = (self.covariance or Robust(center=False)).estimate(_scores(problem, point), signature.free_names)

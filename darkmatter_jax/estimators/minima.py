@@ -80,7 +80,8 @@ def multistart(estimator: Callable[..., Fit], function: Any, starts: Params, dat
     """Run ``gmm``, ``gel`` or ``mle`` from many starts as one batch.
 
     The continuously updated and GEL estimators begin at each start itself here, and not at a GMM estimate. Their
-    bandwidth or filter comes from the first start, so that all minimise one objective.
+    bandwidth or filter comes from the first start whose GMM fit succeeds, so that
+    all minimise one objective.
 
     Args:
         estimator: ``dm.gmm``, ``dm.gel`` or ``dm.mle``.

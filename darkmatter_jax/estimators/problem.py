@@ -47,9 +47,16 @@ class Problem(NamedTuple):
 
 
 def minimum(
-    objective: Callable[[Array, Problem, Any], Array], problem: Problem, extras: Any, start: Array
+    objective: Callable[[Array, Problem, Any], Array],
+    problem: Problem,
+    extras: Any,
+    start: Array,
+    scores: Callable[[Problem, Array], Array] | None = None,
 ) -> tuple[Array, Outcome]:
-    """Minimise ``objective(point, problem, extras)``, a negative log-likelihood per row or its like, differentiably."""
+    """Minimise ``objective(point, problem, extras)``, differentiably.
+
+    The objective is on the scale of a negative log-likelihood per row, or else ``scores`` gives its rows' gradients.
+    """
 
     def solve(inputs: tuple[Problem, Any, Array]) -> tuple[Array, Outcome]:
         problem, extras, start = inputs
@@ -57,7 +64,8 @@ def minimum(
         def local(point: Array) -> Local:
             first_order = jax.value_and_grad(lambda point: objective(point, problem, extras))
             (value, gradient), (_, hessian) = problem.derivatives(first_order, point)
-            return Local(value, gradient, hessian)
+            rows = None if scores is None else scores(problem, point)
+            return Local(value, gradient, hessian, dispersion=None if rows is None else rows @ rows.T / rows.shape[1])
 
         return descend(local, start, problem.low, problem.high)
 

@@ -28,6 +28,11 @@ class Rounds(NamedTuple):
     choices: Any  # those of the last weight's covariance
     number: Array  # of rounds so far
 
+    @property
+    def is_estimate(self) -> Array:
+        """Whether the last round found a minimum, even if the rounds never settled."""
+        return (self.outcome.status == Status.OK) | (self.number >= _MOST_ROUNDS)
+
 
 class _State(NamedTuple):
     last: Rounds

@@ -27,8 +27,16 @@ class Estimator(abc.ABC):
     """An estimator with its options."""
 
     @abc.abstractmethod
-    def fit(self, problem: Problem, launch: Array | None) -> Fit:
-        """Fit from the problem's start. A ``launch`` replaces where the search for the estimate itself begins."""
+    def fit(self, problem: Problem, launch: Array | None = None) -> Fit:
+        """Fit from the problem's start. After a pilot, a ``launch`` takes the place of its estimate as the start."""
+
+    def pilot(self) -> "Estimator | None":
+        """The estimator whose estimate this one starts from, if any."""
+        return None
+
+    def advice(self, problem: Problem) -> str:
+        """What these options may have to do with a failed search."""
+        return ""
 
     @abc.abstractmethod
     def first_objective(self, point: Array, problem: Problem) -> Array:
@@ -76,10 +84,11 @@ def _fit(job: _Job, launch: Array | None) -> Fit:
     if job.optimizer is not None:
         start = _warm_start(job.optimizer, estimator, problem, start)
     start = jnp.where(valid, start, jnp.nan)
-    if launch is None:
+    piloted = launch is not None and estimator.pilot() is not None
+    if not piloted:
         values = jnp.asarray(problem.moments.values).at[np.array(problem.moments.signature.free)].set(start)
         problem = problem._replace(moments=problem.moments.at(values))
-    fit = estimator.fit(problem, None if launch is None else start)
+    fit = estimator.fit(problem, start if piloted else None)
     return eqx.tree_at(lambda fit: fit.status, fit, jnp.where(valid, fit.status, jnp.int32(Status.INVALID_INPUT)))
 
 
@@ -100,7 +109,8 @@ def _explain(fit: Fit, estimator: Estimator, problem: Problem, sample: Sample) -
     if status == Status.RUNAWAY:
         message = (
             f"The estimate of {listing(culprits)} runs off to infinity: the objective keeps improving as it grows. "
-            "Try another start, give `bounds`, or check for a regressor that predicts the outcome perfectly."
+            "Try a nearer start (for a score, the estimate of dm.mle), give `bounds`, or check for a regressor that "
+            "predicts the outcome perfectly."
         )
     elif status == Status.NOT_IDENTIFIED:
         rows = np.linalg.norm(evaluate(stopped.moments), axis=1)[:, None]
@@ -120,17 +130,26 @@ def _explain(fit: Fit, estimator: Estimator, problem: Problem, sample: Sample) -
     else:
         message = f"The fit did not converge. {status.explanation}"
     where = ", ".join(f"{name} = {value:.6g}" for name, value in list(reached.items())[:12])
-    return EstimationError(f"{message} The search ended at {where}.", fit)
+    return EstimationError(f"{message}{estimator.advice(problem)} The search ended at {where}.", fit)
+
+
+def _from_many(estimator: Estimator, problem: Problem, optimizer: Any) -> Fit:
+    values, signature = problem.moments.values, problem.moments.signature
+    starts, shared = values[:, np.array(signature.free)], values[0]
+    if (pilot := estimator.pilot()) is not None:
+        # All must minimise one objective, so they share the first pilot that succeeds.
+        pilots = _from_many(pilot, problem, optimizer)
+        shared = pilots._last[jnp.argmax(pilots.converged)]
+    job = _Job(estimator, problem._replace(moments=problem.moments.at(shared)), optimizer)
+    return map_lanes(_fit, job, starts, signature.matrix_bytes * len(signature.free))
 
 
 def run(estimator: Estimator, problem: Problem, sample: Sample, optimizer: Any) -> Fit:
     """One fit, which raises if it fails in a direct call; or a batch of fits from many starts, which does not."""
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"`optimizer` must be an optax optimizer, such as optax.adam(0.01), but is {optimizer!r}.")
-    values, signature = problem.moments.values, problem.moments.signature
-    if values.ndim == 2:
-        job = _Job(estimator, problem._replace(moments=problem.moments.at(values[0])), optimizer)
-        return map_lanes(_fit, job, values[:, np.array(signature.free)], signature.matrix_bytes * len(signature.free))
+    if problem.moments.values.ndim == 2:
+        return _from_many(estimator, problem, optimizer)
     fit = _fit_one(_Job(estimator, problem, optimizer), None)
     if has_failed(fit):
         raise _explain(fit, estimator, problem, sample)

@@ -68,13 +68,16 @@ class Gel(Estimator):
     family: str = static()
     lags: int | Literal["auto"] = static()
 
+    def pilot(self) -> Estimator:
+        return Gmm(Robust())
+
     def first_objective(self, point: Array, problem: Problem) -> Array:
         return Gmm(Robust()).first_objective(point, problem)
 
     def explain_singular(self, problem: Problem) -> str:
         return Gmm(Robust()).explain_singular(problem)
 
-    def fit(self, problem: Problem, launch: Array | None) -> Fit:
+    def fit(self, problem: Problem, launch: Array | None = None) -> Fit:
         moments = problem.moments
         # A filter is fitted at the pilot, which must then not depend on the start. Otherwise any good point will do.
         steps = 2 if self.lags == 0 else None
@@ -86,7 +89,7 @@ class Gel(Estimator):
         series, kept = filter(moments(point)), filter.kept(moments.signature.rows)
         weighting, rows = _weigh(self.family, series, kept), kept.sum()
         outcome = outcome._replace(status=jnp.where(weighting.status == Status.OK, outcome.status, weighting.status))
-        outcome = after_pilot(pilot.outcome, outcome)
+        outcome = after_pilot(pilot, outcome)
         jacobian = problem.derivatives(lambda point: filter(moments(point)) @ weighting.probabilities, point)[1].T
         covariance = (series * weighting.probabilities) @ series.T
         white = whitener(covariance)

@@ -10,7 +10,7 @@ from darkmatter_jax.covariance import HAC, Covariance
 from darkmatter_jax.covariance.base import UNDECIDED, require_covariance
 from darkmatter_jax.estimators.fit import Fit, finished, weighted_sensitivity
 from darkmatter_jax.estimators.problem import Bounds, Problem, minimum, pose, require_enough_moments
-from darkmatter_jax.estimators.rounds import half_square, run_rounds, standardising_root, weight_root
+from darkmatter_jax.estimators.rounds import Rounds, half_square, run_rounds, standardising_root, weight_root
 from darkmatter_jax.estimators.run import Estimator, run
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
@@ -32,13 +32,13 @@ def _updated_objective(point: Array, problem: Problem, covariance: Covariance) -
     return half_square(point, problem, whitener(covariance.estimate(problem.moments(point), ()).matrix))
 
 
-def after_pilot(pilot: Outcome, outcome: Outcome) -> Outcome:
-    """The outcome of a search that began at a pilot estimate. The pilot's failure matters only if it failed too."""
-    blame = (outcome.status != Status.OK) & (pilot.status != Status.OK) & (pilot.status != Status.NO_CONVERGENCE)
+def after_pilot(pilot: Rounds, outcome: Outcome) -> Outcome:
+    """The outcome of a search that began at a pilot estimate, which is no estimate if the pilot failed."""
+    first, failed = pilot.outcome, ~pilot.is_estimate
     return outcome._replace(
-        status=jnp.where(blame, pilot.status, outcome.status),
-        culprits=jnp.where(blame, pilot.culprits, outcome.culprits),
-        evaluations=pilot.evaluations + outcome.evaluations,
+        status=jnp.where(failed, first.status, outcome.status),
+        culprits=jnp.where(failed, first.culprits, outcome.culprits),
+        evaluations=first.evaluations + outcome.evaluations,
     )
 
 
@@ -61,6 +61,18 @@ class Gmm(Estimator):
             return standardising_root(problem.moments(problem.moments.point))
         return jnp.eye(size)
 
+    def pilot(self) -> Estimator | None:
+        return Gmm(self.covariance, self.weight) if self.method == "cue" else None
+
+    def advice(self, problem: Problem) -> str:
+        sizes = np.linalg.norm(self.first_root(problem) @ evaluate(problem.moments), axis=1)
+        if sizes.max() < 1e4 * sizes.min() or _STEPS[self.method] is None:
+            return ""
+        return (
+            " The likely cause is that the first weight leaves the moments on very different scales. Rescale them, "
+            "give `weight`, or use the iterated method."
+        )
+
     def first_objective(self, point: Array, problem: Problem) -> Array:
         return half_square(point, problem, self.first_root(problem))
 
@@ -68,23 +80,26 @@ class Gmm(Estimator):
         matrix = np.asarray(evaluate(problem.moments)).T
         return self.covariance.explain_singular(matrix, problem.moments.signature.moment_names)
 
-    def fit(self, problem: Problem, launch: Array | None) -> Fit:
+    def fit(self, problem: Problem, launch: Array | None = None) -> Fit:
         moments, signature, root = problem.moments, problem.moments.signature, self.first_root(problem)
-        start = moments.point if launch is None or self.method == "cue" else launch
-        rounds = run_rounds(problem, self.covariance, root, start, _STEPS[self.method])
+        rounds = run_rounds(problem, self.covariance, root, moments.point, _STEPS[self.method])
         point, outcome = rounds.point, rounds.outcome
         covariance = self.covariance.with_choices(rounds.choices if _STEPS[self.method] is None else UNDECIDED)
         if self.method == "cue":
             # Were the bandwidth free too, the search could lower J by moving it.
             covariance = covariance.held_at(covariance.estimate(moments(point), ()))
             point, outcome = minimum(_updated_objective, problem, covariance, point if launch is None else launch)
-            outcome = after_pilot(rounds.outcome, outcome)
+            outcome = after_pilot(rounds, outcome)
 
         series, rows = moments(point), signature.rows
         mean, estimate = series.mean(axis=1), covariance.estimate(series, signature.moment_names)
         jacobian, white = mean_jacobian(moments, jnp.asarray(1 / rows), point), whitener(estimate.matrix)
         efficient = self.method != "one-step"
-        sensitivity, identified = weighted_sensitivity(jacobian, white if efficient else root, outcome.on_bound)
+        # Whether the parameters are identified is no matter of the user's weight.
+        neutral = white if efficient else standardising_root(series)
+        sensitivity, identified = weighted_sensitivity(jacobian, neutral, outcome.on_bound)
+        if not efficient:
+            sensitivity, _ = weighted_sensitivity(jacobian, root, outcome.on_bound, refine=True)
         if self.method == "two-step":
             root = weight_root(problem, self.covariance, rounds.weighted_at, rounds.choices)[0]
         objective = statistic = rows * jnp.sum(((root if _STEPS[self.method] else white) @ mean) ** 2)

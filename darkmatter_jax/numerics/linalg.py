@@ -104,6 +104,13 @@ def _gram_spectrum_jvp(
 
 
 @_lane_by_lane
+def singular_factors(matrix: Array) -> tuple[Array, Array, Array]:
+    """U, the singular values and V', for use where no derivative is taken."""
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    return left, values, right
+
+
+@_lane_by_lane
 def symmetric_spectrum(matrix: Array) -> tuple[Array, Array]:
     """The ascending eigenvalues and the eigenvectors (columns), for use where no derivative is taken."""
     values, vectors = jnp.linalg.eigh(matrix)

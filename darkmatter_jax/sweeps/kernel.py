@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -82,6 +83,9 @@ def _operations_digest(structure: Any, leaves: tuple[Any, ...]) -> str:
 class Kernel:
     """A user's function, traced afresh, with its key and grid."""
 
+    structure: Any  # of the function's output
+    layout: Any  # the same, tidied
+
     def __init__(
         self, fn: Callable[[Array, dict[str, Any]], Any], grid: Grid, key: Array, common: bool, most_lanes: int | None
     ) -> None:
@@ -109,7 +113,7 @@ class Kernel:
         self.program = call_with_advice(lambda: trace(outputs, self._arguments, differentiable=False), names)
         self.outputs = self.program.code.outputs
         self.lane_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs)
-        self.width = min(chunk_size(self.program.code.largest_bytes), most_lanes or math.inf)
+        self.width = min(chunk_size(self.program.code.largest_bytes), most_lanes or sys.maxsize)
         self.capacity = self.width * -(
             -(most_lanes or max(_CAPACITY_BYTES // max(self.lane_bytes, 8), 1)) // self.width
         )

@@ -1,0 +1,178 @@
+import io
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import location, run_python
+from numpy.testing import assert_allclose, assert_array_equal
+
+import darkmatter_jax as dm
+
+KEY = jax.random.key(0)
+GRID = {"scale": [1.0, 10.0], "location": [0, 100, 200]}
+
+
+def draw(key, point):
+    return {"x": point["location"] + point["scale"] * jax.random.normal(key)}
+
+
+def run(fn=draw, grid=GRID, **options):
+    return dm.sweep(fn, grid, **{"key": KEY, "replications": 20} | options)
+
+
+def test_each_key_follows_from_the_cell_and_the_replication():
+    key = jax.random.fold_in(jax.random.fold_in(KEY, 5), 7)
+    assert_allclose(run().values["x"][1, 2, 7], draw(key, {"scale": 10.0, "location": 200})["x"])
+
+
+@pytest.mark.parametrize("options", [{"chunk_size": 1}, {"chunk_size": 100}, {"replications": 30_000}])
+def test_division_of_the_work_changes_nothing(options):
+    assert_allclose(run(**options).values["x"][..., :20], run().values["x"], rtol=1e-13)
+
+
+def test_common_random_numbers():
+    x = run(common_random_numbers=True).values["x"]
+    assert_allclose(x[1, 2], 200 + 10 * x[0, 0])
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, list])
+def test_a_table_of_points(table):
+    points = [{"scale": scale, "location": at} for scale in GRID["scale"] for at in GRID["location"]]
+    assert_array_equal(run(grid=table(points)).values["x"], run().values["x"].reshape(6, 20))
+
+
+def test_the_frame_is_tidy_and_loses_no_column():
+    frame = run(
+        lambda key, p: {"scale": -p["scale"], "pair": jnp.array([1, 2])[p["location"] // 200] * jnp.ones(2)}
+    ).to_frame()
+    assert list(frame) == ["scale", "location", "replication", "scale_", "pair[0]", "pair[1]"]
+    assert frame.iloc[-1].tolist() == [10, 200, 19, -10, 2, 2]
+
+
+def test_a_changed_value_is_seen_without_compiling(no_compilation):
+    outside = {"shift": 1.0}
+
+    def shifted(key, point):
+        return point["scale"] + outside["shift"]
+
+    run(shifted)
+    outside["shift"] = 5.0
+    with no_compilation():
+        assert run(shifted, replications=999).values[0, 0, 0] == 6
+
+
+def test_the_summary_of_a_monte_carlo_study():
+    def study(key, point):
+        x = point["m"] + jnp.sqrt(point["variance"]) * jax.random.normal(key, (100, 2))
+        return {"fit": dm.gmm(location, {"m": 0.0}, x, covariance=dm.Robust())}
+
+    result = run(study, {"variance": [1.0, -1.0], "m": [3.0]}, replications=2000)
+    assert result.failures == {dm.Status.NOT_FINITE: 2000}
+    assert result.to_frame()["fit.status"].iloc[-1] == "NOT_FINITE"
+    rows = result.summary(lambda point: {"m": point["m"]}).set_index(["variance", "quantity", "measure"]).sort_index()
+    estimates = result.values["fit"].params["m"][0, 0]
+    bias = rows.loc[(1, "fit.params.m", "bias")]
+    assert_allclose([bias["estimate"], bias["error"]], [estimates.mean() - 3, estimates.std(ddof=1) / np.sqrt(2000)])
+    for row, nominal in [(("fit.params.m", "coverage"), 0.95), (("fit.j_test.pvalue", "rejection rate"), 0.05)]:
+        assert abs(rows.loc[(1, *row), "estimate"] - nominal) < 3 * rows.loc[(1, *row), "error"]
+        assert rows.loc[(-1, *row), "count"] == 0
+    assert rows.loc[(-1, "fit.status", "NOT_FINITE"), "estimate"] == 1
+    with pytest.raises(ValueError, match="`truth` names 'mu'"):
+        result.summary({"mu": 0})
+
+
+def test_other_result_objects():
+    def everything(key, point):
+        return dm.models.RareDisaster(xi=point["xi"]).fragility(), dm.tilt(jax.random.normal(key, (9, 1)))
+
+    result = run(everything, {"xi": [4.649, 2.0]}, replications=1)
+    assert_allclose(result.values[0].worst_case[:, 0], [73.677129138, np.nan])
+    assert_allclose(result.to_frame()["value[0].worst_case"], [73.677129138, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grid": {}}, "empty"),
+        ({"grid": {"scale": []}}, "empty: 'scale'"),
+        ({"grid": {"scale": ["low"]}}, "'scale' holds text"),
+        ({"grid": [{"a": 1}, {"b": 1}]}, "lack"),
+        ({"fn": lambda key, p: 1 if p["scale"] > 1 else 0}, "could not trace"),
+        ({"fn": lambda key, p: jnp.zeros(p["location"])}, "could not trace|concrete"),
+        ({"fn": lambda key, p: p["scal"]}, "Did you mean 'scale'"),
+        ({"fn": lambda key, p: None}, "returned nothing"),
+        ({"replications": 10**12}, "48,000.0 GB"),
+        ({"replications": 0}, "at least 1"),
+        ({"executor": "dask"}, "get_executor"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        run(**options)
+
+
+def test_progress_shows_only_on_a_terminal(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def slow(key, point):
+        return jax.pure_callback(lambda x: time.sleep(0.4) or x, point["a"], point["a"], vmap_method="sequential")
+
+    for stream, shown in ((io.StringIO(), False), (Terminal(), True)):
+        monkeypatch.setattr(sys, "stderr", stream)
+        with ThreadPoolExecutor(1) as pool:
+            run(slow, {"a": [1.0]}, replications=4, chunk_size=1, executor=pool)
+        assert ("run/s" in stream.getvalue()) == shown
+
+
+def test_process_pools_work_or_are_refused():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, pytest.raises(ValueError, match="spawn"):
+        run(executor=pool)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        found = run(lambda key, point: jax.random.normal(key), executor=pool)
+    assert_array_equal(found.values, run(lambda key, point: jax.random.normal(key)).values)
+
+
+def test_every_device_works_and_gives_the_same_values():
+    output = run_python("""
+import darkmatter_jax as dm, jax
+from darkmatter_jax.sweeps.kernel import Kernel
+jax.config.update("jax_num_cpu_devices", 3)
+used, run = set(), Kernel.run
+Kernel.run = lambda self, start, stop, device: used.add(device.id) or run(self, start, stop, device)
+draw = lambda key, p: jax.random.normal(key)
+result = dm.sweep(draw, {"a": [0]}, key=jax.random.key(0), replications=99, chunk_size=3)
+print(len(used), repr(float(result.values.sum())))
+""")
+    expected = run(lambda key, p: jax.random.normal(key), {"a": [0]}, replications=99).values.sum()
+    assert_allclose(list(map(float, output.split())), [3, expected])
+
+
+def test_a_dask_cluster_survives_the_loss_of_a_worker(tmp_path):
+    run_python(f"""
+import os, pathlib, threading, time
+import darkmatter_jax as dm, jax, numpy as np, psutil
+from distributed import Client
+folder, killed = pathlib.Path({str(tmp_path)!r}), []
+def run(**options):
+    draw = lambda key, point: point["scale"] * jax.random.normal(key, (300_000,)).mean()
+    grid = {{"scale": [1.0, 2.0]}}
+    return dm.sweep(draw, grid, key=jax.random.key(0), replications=300, chunk_size=10, **options).values
+def kill(pid):
+    while not (saved := len(list(folder.glob("lanes-*")))):
+        time.sleep(0.005)
+    psutil.Process(pid).kill()
+    killed.append(saved)
+with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client:
+    threading.Thread(target=kill, args=[min(client.run(os.getpid).values())], daemon=True).start()
+    values = run(executor=client.get_executor(), checkpoint=folder)
+assert killed[0] < 30
+np.testing.assert_allclose(values, run(), rtol=1e-11)
+""")
