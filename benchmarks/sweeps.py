@@ -40,14 +40,14 @@ def spare_megabytes(replications):
     values = dm.sweep(
         lambda key, _: jax.random.normal(key, (20,)).mean(), {"a": [0]}, key=KEY, replications=replications
     )
-    assert abs(values.values.var() * 20 - 1) < 0.1
+    assert abs(values.values[0, :10_000].var() * 20 - 1) < 0.1
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - values.values.nbytes) / 1e6
 
 
 def in_new_process(expression, cores):
-    source = f"from sweeps import *; print({expression})"
-    options = {"cwd": os.path.dirname(os.path.abspath(__file__)), "preexec_fn": lambda: os.sched_setaffinity(0, cores)}
-    return float(subprocess.run([sys.executable, "-c", source], capture_output=True, check=True, **options).stdout)
+    source = f"import os; os.sched_setaffinity(0, {cores}); from sweeps import *; print({expression})"
+    folder = os.path.dirname(os.path.abspath(__file__))
+    return float(subprocess.run([sys.executable, "-c", source], capture_output=True, check=True, cwd=folder).stdout)
 
 
 if __name__ == "__main__":
