@@ -25,7 +25,7 @@ STACKED = jax.tree.map(lambda *leaves: jnp.stack(leaves), *SAMPLES)
 
 def fits(**options):
     def fit(key, point):
-        return two_step(jax.tree.map(lambda leaf: leaf[point["sample"]], STACKED))
+        return two_step(jax.tree.map(lambda leaf: leaf[point["sample"].astype(int)], STACKED))
 
     return dm.sweep(fit, {"sample": np.arange(len(SAMPLES))}, key=KEY, replications=REPLICATIONS, **options).values
 

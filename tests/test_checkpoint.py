@@ -132,3 +132,15 @@ def test_a_version_1_checkpoint_opens(tmp_path):
     (folder / "sweep.json").write_text(json.dumps(manifest | {"version": 99}))
     with pytest.raises(ValueError, match="newer release"):
         dm.load_sweep(folder)
+
+
+def test_a_file_of_the_user_s_is_never_replaced(tmp_path):
+    (tmp_path / "sweep.json").write_text("// my settings")
+    with pytest.raises(ValueError, match="another file"):
+        run(tmp_path)
+    assert contents(tmp_path) == {"sweep.json": b"// my settings"}
+
+
+def test_a_function_that_cannot_be_identified_gets_no_checkpoint(tmp_path):
+    with pytest.raises(ValueError, match="calls back into Python"):
+        run(tmp_path, lambda key, p: jax.pure_callback(np.sqrt, p["scale"], p["scale"], vmap_method="sequential"))

@@ -49,7 +49,7 @@ def test_a_table_of_points(table):
 
 def test_the_frame_is_tidy_and_loses_no_column():
     frame = run(
-        lambda key, p: {"scale": -p["scale"], "pair": jnp.array([1, 2])[p["location"] // 200] * jnp.ones(2)}
+        lambda key, p: {"scale": -p["scale"], "pair": jnp.array([1, 2])[p["location"].astype(int) // 200] * jnp.ones(2)}
     ).to_frame()
     assert list(frame) == ["scale", "location", "replication", "scale_", "pair[0]", "pair[1]"]
     assert frame.iloc[-1].tolist() == [10, 200, 19, -10, 2, 2]
@@ -104,10 +104,11 @@ def test_other_result_objects():
         ({"grid": {"scale": ["low"]}}, "'scale' holds text"),
         ({"grid": [{"a": 1}, {"b": 1}]}, "lack"),
         ({"fn": lambda key, p: 1 if p["scale"] > 1 else 0}, "could not trace"),
-        ({"fn": lambda key, p: jnp.zeros(p["location"])}, "could not trace|concrete"),
+        ({"fn": lambda key, p: jnp.zeros(p["location"])}, "one call for each shape"),
         ({"fn": lambda key, p: p["scal"]}, "Did you mean 'scale'"),
         ({"fn": lambda key, p: None}, "returned nothing"),
         ({"replications": 10**12}, "48,000.0 GB"),
+        ({"fn": lambda key, p: key}, "ordinary numbers"),
         ({"replications": 0}, "at least 1"),
         ({"executor": "dask"}, "get_executor"),
     ],
@@ -176,3 +177,30 @@ with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_addre
 assert killed[0] < 30
 np.testing.assert_allclose(values, run(), rtol=1e-11)
 """)
+
+
+def test_whole_numbers_in_the_grid_are_real_and_the_grid_is_the_sweep_s_own():
+    powers = np.array([1.0, 2.0])
+    result = run(lambda key, p: p["base"] ** -p["power"], {"base": [2], "power": powers}, replications=1)
+    powers *= 100
+    assert result.to_frame()[["power", "value"]].to_numpy().tolist() == [[1, 0.5], [2, 0.25]]
+
+
+def test_a_failed_run_counts_once_and_enters_no_mean():
+    def study(key, point):
+        result = dm.tilt(jax.random.normal(key, (5, 1)) + 1)
+        return {"tilt": result, "again": result, "low": result.log_likelihood < -1}
+
+    result = run(study, {"a": [0]}, replications=200)
+    solved, rows = np.asarray(result.values["tilt"].converged), result.summary().set_index(["quantity", "measure"])
+    assert result.failures == {dm.Status.INFEASIBLE: np.sum(~solved)}
+    assert_allclose(rows.loc[("low", "mean"), "estimate"], result.values["low"][solved].mean())
+    assert rows.loc[("tilt.log_likelihood", "mean"), "count"] == solved.sum()
+
+
+def test_estimates_on_a_bound_are_accounted_for():
+    def study(key, point):
+        return dm.gmm(location, {"m": 1.0}, jax.random.normal(key, (50,)), covariance=dm.Robust(), bounds={"m": (0, 9)})
+
+    rows = run(study, {"a": [0]}, replications=100).summary(pd.Series({"m": 0.0})).set_index("measure")
+    assert_allclose(rows.loc["no interval", "estimate"], 1 - rows.loc["coverage", "count"] / 100)

@@ -19,6 +19,13 @@ from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
 
+_MISTAKES_OF_TYPE = "Tracer|'dict' object|unhashable|accept dtype float64|must have integer|Shapes must be"
+_ADVICE_ON_COLUMNS = (
+    'The function gets a plain dict of float64 JAX arrays, not a frame. Read one column as d["name"], and build lags '
+    "before the call."
+)
+_ADVICE_ON_VALUES = "The function gets traced float64 values, which cannot set a shape: make one call for each shape."
+
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
@@ -147,13 +154,11 @@ def call_with_advice(call: Callable[[], Any], layout: Layout, sample: Sample | N
             f"jnp.where in place of `if` or a boolean mask. JAX said: {str(error).splitlines()[0]}"
         ) from error
     except (AttributeError, TypeError) as error:
-        if sample is None or not re.search(
-            "Tracer|'dict' object|unhashable|accept dtype float64|must have integer", str(error)
-        ):
+        if not re.search(_MISTAKES_OF_TYPE, str(error)):
             raise
+        advice = _ADVICE_ON_VALUES if sample is None else _ADVICE_ON_COLUMNS
         raise TypeError(
-            f"{error}. The function gets a plain dict of float64 JAX arrays, not a frame. Read one column as "
-            'd["name"], build lags before the call, and use .astype(int) or .astype(bool) where you need those.'
+            f"{str(error).splitlines()[0].rstrip('.')}. {advice} Use .astype(int) or .astype(bool) if needed."
         ) from error
 
 

@@ -75,8 +75,9 @@ class _Fingerprinter:
             trusted = origin == "ours" and "remembered" not in self.features
             if name in _REMEMBERED and origin == "user":
                 self.features.add("remembered")
-            if name in ("custom_jvp_call", "custom_vjp_call"):
+            if name in ("custom_jvp_call", "custom_vjp_call", "pure_callback", "io_callback"):
                 self.features.add(name)
+            if name in ("custom_jvp_call", "custom_vjp_call"):
                 options = {"call_jaxpr": options["call_jaxpr"]}
             steps.append((equation.primitive, *map(of_atom, equation.invars), *map(self.of_option, options.items())))
             if trusted:
@@ -143,6 +144,13 @@ class _Code:
     def largest_bytes(self) -> int:
         """The size of the largest array that the code makes."""
         return _largest_bytes(self._jaxpr)
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether some result comes from Python code at run time, which no trace can see into."""
+        fingerprinter = _Fingerprinter()
+        fingerprinter.of_jaxpr(self._jaxpr, self._inputs)
+        return not fingerprinter.features.isdisjoint({"pure_callback", "io_callback"})
 
     def run(self, values: Sequence[Any], scalars: Array) -> list[Array]:
         jaxpr, lifted = self._jaxpr, []

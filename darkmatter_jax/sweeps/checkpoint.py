@@ -9,7 +9,6 @@ import json
 import os
 import re
 import uuid
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -29,7 +28,7 @@ class Checkpoint:
     """The files of one sweep."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(folder).expanduser()
 
     def manifest(self) -> dict[str, Any] | None:
         """What the folder says that it holds, or None if that file is absent or torn."""
@@ -38,7 +37,7 @@ class Checkpoint:
         except (FileNotFoundError, ValueError):
             return None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError(f"{self.folder} is not a checkpoint: its {_MANIFEST} is another file. Use another folder.")
+            raise self._not_a_checkpoint()
         if manifest["version"] > VERSION:
             raise ValueError(f"The checkpoint in {self.folder} is from a newer release. Upgrade to open it.")
         return manifest
@@ -49,7 +48,8 @@ class Checkpoint:
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.manifest() is None:
             # Without a manifest, the stamps of any tasks show whose folder this is.
-            next(self.tasks(stamp, len(description["arrays"])), None)
+            if next(self.tasks(stamp, len(description["arrays"])), None) is None:
+                self._require_no_other_file()
             text = json.dumps(
                 {"format": FORMAT, "version": VERSION, "stamp": stamp, "identity": identity} | description
             )
@@ -59,6 +59,15 @@ class Checkpoint:
             raise self._foreign(f"it has another {' and another '.join(differences)}")
         (self.folder / f"replications-{replications}").touch()
         return stamp
+
+    def _require_no_other_file(self) -> None:
+        """Refuse to replace a file of the manifest's name, unless it is a torn manifest."""
+        path, opening = self.folder / _MANIFEST, json.dumps({"format": FORMAT}).encode()[:-1]
+        if path.exists() and not opening.startswith(path.read_bytes()[: len(opening)].rstrip(b"\0")):
+            raise self._not_a_checkpoint()
+
+    def _not_a_checkpoint(self) -> ValueError:
+        return ValueError(f"{self.folder} is not a checkpoint: its {_MANIFEST} is another file. Use another folder.")
 
     def _foreign(self, reason: str) -> ValueError:
         return ValueError(f"The checkpoint in {self.folder} is from another sweep: {reason}. Use another folder.")
@@ -98,7 +107,7 @@ class Checkpoint:
                 with path.open("rb") as file, np.load(file) as stored:
                     is_ours = stored["stamp"] == stamp
                     outputs = [stored[f"arr_{index}"] for index in range(arrays if is_ours else 0)]
-            except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+            except Exception:  # damage raises many kinds, and every one means that the task must be run again
                 continue
             if not is_ours:
                 raise self._foreign(f"{path.name} has another stamp")
@@ -106,4 +115,5 @@ class Checkpoint:
 
     def requested(self) -> list[int]:
         """Each number of replications that a call has asked for."""
-        return [int(path.name.removeprefix("replications-")) for path in self.folder.glob("replications-[0-9]*")]
+        names = (re.fullmatch(r"replications-(\d+)", path.name) for path in self.folder.glob("replications-*"))
+        return [int(name[1]) for name in names if name]

@@ -50,9 +50,7 @@ def _column(name: str, values: Any) -> np.ndarray:
     require(real.size > 0, f"The grid is empty: {name!r} has no values. Give it at least one.")
     if (bad := first_bad_entry(np.where(np.isinf(real), 0, real))) is not None:
         raise ValueError(f"The grid's {name!r} has {bad[1]} at position {bad[0][0]}. Drop it.")
-    # Whole numbers stay whole, so that they can index.
-    whole = np.atleast_1d(np.asarray(values))
-    return whole.astype(np.int64) if whole.dtype.kind in "iu" else whole if whole.dtype == bool else real
+    return real.copy()
 
 
 def as_grid(grid: Any) -> Grid:

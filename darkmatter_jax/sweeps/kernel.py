@@ -107,7 +107,10 @@ class Kernel:
                 return positions[id(leaf)]
 
             self.layout = _tidy(output, position)
-            return [jnp.asarray(leaf) for leaf in leaves]
+            arrays = [jnp.asarray(leaf) for leaf in leaves]
+            if odd := [array.dtype for array in arrays if getattr(array.dtype, "kind", "V") not in "biufc"]:
+                raise TypeError(f"The function returned an array of type {odd[0]}. Convert it to ordinary numbers.")
+            return arrays
 
         names = Layout(grid.names, ((),) * len(grid.names))
         self.program = call_with_advice(lambda: trace(outputs, self._arguments, differentiable=False), names)
@@ -128,7 +131,9 @@ class Kernel:
             "key": _sha256(self.key, str(jax.random.key_impl(self.key)), str(self.common)),
             "grid": _sha256(json.dumps(self.grid.to_dict())),
             "function": _sha256(
-                _operations_digest(structure, shapes), json.dumps(self.layout), *jax.tree.leaves(self.program)
+                _operations_digest(structure, shapes),
+                json.dumps(self.layout, sort_keys=True),
+                *jax.tree.leaves(self.program),
             ),
         }
 

@@ -1,14 +1,15 @@
 """The results of a sweep, as arrays, as a tidy table and as Monte Carlo summaries."""
 
-import collections
 import dataclasses
+import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import listing, require_level
 from darkmatter_jax.inputs.parameters import element_names
 from darkmatter_jax.numerics.status import Status
@@ -67,20 +68,26 @@ class Sweep:
             )
         }
 
+    def _statuses(self) -> dict[str, np.ndarray]:
+        """The status of each result in the output, with shape (cells, replications), under its fields' prefix."""
+        lanes = self.grid.cells, self.replications
+        return {
+            path.removesuffix("status"): codes.reshape(*lanes, -1).max(axis=2)
+            for path, codes in _named(self.tidy)
+            if _is_status(path, codes)
+        }
+
+    def _first_failure(self) -> np.ndarray:
+        none = np.zeros((self.grid.cells, self.replications), np.int32)
+        return functools.reduce(
+            lambda first, codes: np.where(first == Status.OK, codes, first), self._statuses().values(), none
+        )
+
     @property
     def failures(self) -> dict[Status, int]:
-        """How many results ended with each status other than OK."""
-        counts: collections.Counter[Status] = collections.Counter()
-        for path, codes in _named(self.tidy):
-            if _is_status(path, codes):
-                counts.update(
-                    {
-                        Status(code): int(count)
-                        for code, count in enumerate(np.bincount(codes.ravel()))
-                        if code and count
-                    }
-                )
-        return dict(counts)
+        """How many runs failed, by the first status in their output that is not OK."""
+        counts = np.bincount(self._first_failure().ravel()).tolist()
+        return {Status(code): count for code, count in enumerate(counts) if code != Status.OK and count}
 
     def to_frame(self) -> "pandas.DataFrame":
         """One row for each cell and replication, and one column for each number."""
@@ -99,30 +106,40 @@ class Sweep:
     def _true_columns(self, truth: Any) -> dict[str, np.ndarray]:
         """Each true value, with shape (cells, 1)."""
 
-        def at(point: dict[str, Any]) -> Any:
-            values = truth(point) if callable(truth) else truth
-            return jax.tree.map(jnp.asarray, values, is_leaf=lambda node: isinstance(node, list | tuple))
+        def at(cell: int) -> Any:
+            values: Any = truth(self.grid.point(cell)) if callable(truth) else truth
+            values = values if row_labels(values) is None else values.to_dict()
+            return jax.tree.map(np.asarray, values, is_leaf=lambda node: isinstance(node, list | tuple))
 
-        values = jax.vmap(at)(self.grid.point(np.arange(self.grid.cells)))
-        return self._columns(jax.tree.map(lambda leaf: leaf.reshape(*self.grid.shape, 1, *leaf.shape[1:]), values))
+        def stack(*leaves: np.ndarray) -> np.ndarray:
+            return np.stack(leaves).reshape(*self.grid.shape, 1, *leaves[0].shape)
+
+        return self._columns(jax.tree.map(stack, *map(at, range(self.grid.cells))))
 
     def _outcomes(self, truth: Any, level: float) -> Iterator[tuple[str, str, np.ndarray]]:
         """Each quantity and measure, with its (cells, replications) outcomes. NaN marks a lane that does not count."""
         columns, widths = self._columns(self.tidy), self._columns(_half_widths(self.values, level))
         true = {} if truth is None else self._true_columns(truth)
-        unused = set(true)
+        unused, statuses, overall = set(true), self._statuses(), self._first_failure()
         for name, column in columns.items():
             if _is_status(name, column):
                 yield from ((name, Status(code).name, column == code) for code in np.unique(column).tolist() if code)
                 continue
+            # A number outside every result may derive from any of them, so it counts only if all succeeded.
+            owner = max(filter(name.startswith, statuses), key=len, default=None)
+            column = np.where((overall if owner is None else statuses[owner]) == Status.OK, column, np.nan)
             yield name, "mean", column
-            if name.rpartition(".")[2] == "pvalue":
+            if re.search(r"(^|\.)pvalue(\[.*\])?$", name):
                 yield name, "rejection rate", np.where(np.isnan(column), np.nan, column < 1 - level)
-            if (match := _truth_for(name, true)) is not None:
-                unused.discard(match)
-                yield name, "bias", (error := column - true[match])
-                if name in widths:
-                    yield name, "coverage", np.where(np.isnan(widths[name]), np.nan, np.abs(error) <= widths[name])
+            if (match := _truth_for(name, true)) is None:
+                continue
+            unused.discard(match)
+            yield name, "bias", (error := column - true[match])
+            if name in widths:
+                lacking = np.isnan(widths[name])
+                yield name, "coverage", np.where(lacking, np.nan, np.abs(error) <= widths[name])
+                if np.any(lacking & ~np.isnan(column)):
+                    yield name, "no interval", np.where(np.isnan(column), np.nan, lacking)
         if unused:
             raise ValueError(f"`truth` names {listing(sorted(unused))}, but the results are {listing(columns)}.")
 

@@ -133,6 +133,11 @@ def sweep(
 
     store, stamp, gaps = None if checkpoint is None else Checkpoint(checkpoint), "", [(0, lanes)]
     if store is not None:
+        require(
+            not kernel.program.code.calls_python,
+            "The function calls back into Python, so a checkpoint could not tell if it had changed. Write that part "
+            "in JAX, or drop `checkpoint`.",
+        )
         described = [{"shape": shape, "dtype": dtype.name} for shape, dtype in kernel.outputs]
         description = {"grid": cells.to_dict(), "arrays": described, "values": kernel.layout}
         stamp = store.claim(kernel.identity, description, replications)
