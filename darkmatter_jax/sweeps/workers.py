@@ -23,7 +23,7 @@ _thread_numbers, _this_thread, _loading = itertools.count(), threading.local(), 
 class Workers(NamedTuple):
     """How to start a task, how many can run at once, and how long each should take."""
 
-    submit: Callable[[int, int], Any]
+    submit: Callable[..., Future[Any]]
     slots: int
     seconds: float
 
