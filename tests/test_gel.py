@@ -36,7 +36,7 @@ def test_exponential_tilting_matches_the_reference():
 def test_empirical_likelihood_matches_statsmodels(rng):
     x = rng.exponential(size=60)
     fit = dm.gel(lambda p, x: {"mean": x - p, "variance": (x - p) ** 2 - 1.5}, 1.0, x, "el", lags=0)
-    assert_allclose(fit.lr_test.statistic, DescStatUV(x).test_var(1.5)[0], rtol=1e-5)
+    assert_allclose(fit.lr_test.statistic, DescStatUV(x).test_var(1.5, result_object=True)[0], rtol=1e-5)
 
 
 def test_bic_chooses_the_filter_under_jit(rng):

@@ -35,6 +35,9 @@ def _readings(column: Any) -> list[np.ndarray]:
     import pandas  # slow to import, and most samples never get here
 
     text = isinstance(values[0], str) or isinstance(values[-1], str)
+    if text and "Q" in f"{values[0]}{values[-1]}":
+        # Only the order matters, so a quarter can stand in for a month.
+        values = [re.sub("-?Q", "-0", str(item)) for item in values]
     parsed = (
         pandas.to_datetime(np.asarray(values), errors="coerce", utc=True, format="mixed", dayfirst=dayfirst)
         for dayfirst in (False, True)[: 1 + (text and not str(values[0])[:4].isdigit())]
