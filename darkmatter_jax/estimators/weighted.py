@@ -14,7 +14,7 @@ from darkmatter_jax.estimators.rounds import Rounds, half_square, run_rounds, st
 from darkmatter_jax.estimators.run import Estimator, run
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
-from darkmatter_jax.inputs.checks import require, require_choice, suggests_keywords
+from darkmatter_jax.inputs.checks import require, require_choice, suggests_keywords, with_unit_diagonal
 from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.moments import evaluate
 from darkmatter_jax.inputs.parameters import Params
@@ -143,8 +143,7 @@ def _checked_weight(weight: Any, size: int) -> Any:
     if not is_traced(weight):
         matrix = np.asarray(weight)
         require(np.isfinite(matrix), "`weight` has a missing or infinite entry.")
-        scales = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
-        matrix = matrix / scales / scales[:, None]
+        matrix = with_unit_diagonal(matrix)
         require(np.abs(matrix - matrix.T) < 1e-6, "`weight` is not symmetric.")
         require(
             np.linalg.eigvalsh(matrix)[0] > SMALLEST_EIGENVALUE,

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from darkmatter_jax.numerics.pytrees import is_key
 from darkmatter_jax.numerics.status import is_traced, nan_unless
 
 P = ParamSpec("P")
@@ -94,8 +95,7 @@ def require_flag(name: str, value: Any) -> bool:
 
 def require_key(key: Any) -> jax.Array:
     """One JAX random key."""
-    typed = isinstance(key, jax.Array) and jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if getattr(key, "shape", None) != (() if typed else (2,)):
+    if getattr(key, "shape", None) != (() if is_key(key) else (2,)):
         raise TypeError("`key` must be one JAX random key. Make it with jax.random.key(seed).")
     return key
 
@@ -119,3 +119,9 @@ def suggests_keywords(function: Callable[P, T]) -> Callable[P, T]:
         return function(*args, **kwargs)
 
     return checked
+
+
+def with_unit_diagonal(matrix: np.ndarray) -> np.ndarray:
+    """A square matrix without its units. Rows whose diagonal is not positive keep theirs."""
+    scales = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
+    return matrix / scales / scales[:, None]

@@ -9,6 +9,7 @@ import numpy as np
 
 from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, require_one_index, row_labels
 from darkmatter_jax.inputs.dates import require_time_order
+from darkmatter_jax.numerics.pytrees import is_key
 from darkmatter_jax.numerics.status import is_traced
 
 _LONGEST_PLAIN_TUPLE = 8
@@ -20,8 +21,7 @@ def _is_column(value: Any) -> bool:
         # A short tuple more often packs settings or arrays together.
         nested = any(getattr(item, "shape", ()) or isinstance(item, Mapping) for item in value[:1])
         return not nested and (isinstance(value, list) or len(value) > _LONGEST_PLAIN_TUPLE)
-    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return hasattr(value, "shape") and not is_key and not isinstance(value, np.generic)
+    return hasattr(value, "shape") and not is_key(value) and not isinstance(value, np.generic)
 
 
 def _inner_shape(items: Any) -> tuple[int, ...]:

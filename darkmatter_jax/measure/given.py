@@ -16,6 +16,7 @@ from darkmatter_jax.inputs.checks import (
     require_64_bit,
     require_choice,
     suggests_keywords,
+    with_unit_diagonal,
 )
 from darkmatter_jax.inputs.functions import Function
 from darkmatter_jax.inputs.moments import Signature
@@ -86,8 +87,7 @@ def _explain_matrices(baseline: np.ndarray, full: np.ndarray, names: tuple[str, 
             return f"`{name}` has a missing or infinite entry. Check how it was computed."
         if not _is_symmetric(matrix):
             return f"`{name}` is not symmetric. Give an information matrix such as G'S⁻¹G."
-        scales = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
-        matrix = matrix / scales / scales[:, None]
+        matrix = with_unit_diagonal(matrix)
         if np.linalg.eigvalsh(matrix)[0] < -_ROUNDING:
             return f"`{name}` is not positive definite. If it is the Hessian of a log-likelihood, change its sign."
         if culprits := dependent_columns(matrix, names[: len(matrix)], 10 * SMALLEST_EIGENVALUE):

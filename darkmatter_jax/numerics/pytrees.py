@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 
 T = TypeVar("T")
 
@@ -17,3 +18,13 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX can flatten."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether a leaf is a typed random key, which NumPy cannot read."""
+    return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def content(leaf: Any) -> bytes:
+    """The bytes of a concrete leaf, for a digest."""
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes()

@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, subjaxprs
 
-from darkmatter_jax.numerics.pytrees import pytree, static
+from darkmatter_jax.numerics.pytrees import content, pytree, static
 from darkmatter_jax.numerics.status import is_traced
 
 # JAX remembers the trace of a loop body, a branch or a jitted function, unless this context has a new value.
@@ -36,11 +36,7 @@ def _is_real_literal(atom: Any) -> bool:
 
 
 def _digest(value: Any) -> Hashable:
-    if is_traced(value):
-        return id(value)
-    if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    return hashlib.blake2b(np.asarray(value).tobytes()).digest()
+    return id(value) if is_traced(value) else hashlib.blake2b(content(value)).digest()
 
 
 def _origin(equation: Any) -> str:

@@ -20,6 +20,7 @@ from jax import Array, lax
 from darkmatter_jax.inputs.moments import call_with_advice
 from darkmatter_jax.inputs.parameters import Layout
 from darkmatter_jax.numerics.batching import ONE_CORE, chunk_size
+from darkmatter_jax.numerics.pytrees import content
 from darkmatter_jax.numerics.tracing import Program, trace
 from darkmatter_jax.report import Printable
 from darkmatter_jax.sweeps.grid import Grid
@@ -64,12 +65,7 @@ _on_accelerator = jax.jit(_lanes, static_argnums=(6, 7))
 def _sha256(*parts: Any) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        typed_key = isinstance(part, Array) and jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
-        digest.update(
-            part.encode()
-            if isinstance(part, str)
-            else np.ascontiguousarray(jax.random.key_data(part) if typed_key else part).tobytes()
-        )
+        digest.update(part.encode() if isinstance(part, str) else content(part))
     return digest.hexdigest()
 
 
