@@ -22,8 +22,10 @@ LAYERS = [
     "limits",
     "measure",
     "estimators",
+    "bayes",
     "models",
     "sweeps",
+    "plots",
     "__main__",
 ]
 KEY = jax.random.key(0)
