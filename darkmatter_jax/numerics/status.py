@@ -29,6 +29,9 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 8
     RESAMPLES_FAILED = 9
     RUNAWAY = 10
+    NOT_MIXED = 11
+    DISJOINT = 12
+    TOO_FEW_SIMULATIONS = 13
 
     @property
     def explanation(self) -> str:
@@ -48,6 +51,9 @@ _EXPLANATIONS = {
     Status.INVALID_INPUT: "An input is outside its allowed range. Call the function directly to learn which.",
     Status.RUNAWAY: "An estimate runs off to infinity. Try another start, or give bounds.",
     Status.RESAMPLES_FAILED: "Too many bootstrap samples were degenerate. Use more data or fewer moments.",
+    Status.NOT_MIXED: "The posterior is improper or too irregular to sample. Give bounds or a proper prior.",
+    Status.DISJOINT: "The full posterior lies too far beyond the baseline's to compare. Test the restrictions.",
+    Status.TOO_FEW_SIMULATIONS: "Too few simulations came near the data. Run more, or narrow the prior.",
 }
 
 

@@ -4,7 +4,7 @@ It shares no code with the JAX engine, and where there is a choice it uses anoth
 float arrays and checks nothing.
 """
 
-from darkmatter_jax.reference import limits
+from darkmatter_jax.reference import bayes, limits
 from darkmatter_jax.reference.covariance import LongRunCovariance, clustered, hac, robust
 from darkmatter_jax.reference.estimators import Fit, exponential_tilting, gmm, mle
 from darkmatter_jax.reference.measure import Fragility, fragility, fragility_from_information, jacobian, power_bound
@@ -15,6 +15,7 @@ __all__ = [
     "Fragility",
     "LongRunCovariance",
     "Tilt",
+    "bayes",
     "clustered",
     "exponential_tilting",
     "fragility",

@@ -1,0 +1,207 @@
+"""The Kullback-Leibler divergence of one marginal posterior from another.
+
+K = −H(full) − E ln π(f), with π the baseline's marginal density. The full posterior can be a sliver far in its
+tail, where no draw falls, so π is not smoothed from draws. It is the mean, over parallel lines through the draws,
+of the feature's exact conditional density on each line: the posterior where the line crosses the level f, over the
+feature's slope there, over the posterior's integral along the line.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.bayes.marginal import (
+    CELL_MASSES,
+    NO_DENSITY,
+    Marginal,
+    MonteCarloEstimate,
+    feature_at,
+    jackknife,
+    linear_feature,
+    marginal,
+    normal_approximation,
+    replicate_means,
+    spaced,
+    target_of,
+    trace_scalar,
+)
+from darkmatter_jax.bayes.result import Posterior
+from darkmatter_jax.bayes.target import Target
+from darkmatter_jax.inputs.checks import require, suggests_keywords
+from darkmatter_jax.inputs.functions import Function
+from darkmatter_jax.measure.feature import Feature
+from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum
+from darkmatter_jax.numerics.loops import repeat
+from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed, nan_unless
+
+_LINES_PER_CHAIN = 48
+# In standard deviations along a line. A lattice through the draw itself makes the estimate of π unbiased.
+_SPACING = 0.4
+_LATTICE = _SPACING * np.arange(-16, 16)
+_MIDDLE, _ON_THE_WAY, _MOST_PASSES = len(CELL_MASSES) // 2, np.array([0.2, 0.45, 0.7]), 6
+_SCAN = np.sinh(np.linspace(-6.5, 6.5, 768))
+
+
+class Divergence(NamedTuple):
+    """Replicates of K over the chains of each posterior."""
+
+    over_full: Array
+    over_baseline: Array
+    status: Array
+
+    @property
+    def value(self) -> Array:
+        return jnp.maximum(self.over_full[0] - jackknife(self.over_full)[0] - jackknife(self.over_baseline)[0], 0)
+
+    @property
+    def se(self) -> Array:
+        return jnp.sqrt(jackknife(self.over_full)[1] + jackknife(self.over_baseline)[1])
+
+
+class _Survey(NamedTuple):
+    """One pass over the lines."""
+
+    unit: Array  # the next pass's direction, in standard deviations
+    on_lines: Array  # the feature's log density on each line, at each node
+    effective: Array  # how many lines share the mass at the middle node
+    passes: Array
+    finished: Array
+
+
+@jax.jit
+def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Survey, Array, tuple[Array, Array], Array]:
+    """Aim along the feature's gradient. The levels are three on the way to the full posterior, then its nodes."""
+    size, (centre, spread) = positions.shape[-1], normal_approximation(positions)
+    slopes = baseline.gradients.reshape(-1, size) @ spread
+    unit = gram_spectrum(slopes / (jnp.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300))[1][:, -1]
+    chosen = spaced(positions, 2 if size == 1 else _LINES_PER_CHAIN).reshape(-1, size)
+    here, there = baseline.nodes[0, _MIDDLE], full.nodes[0, _MIDDLE]
+    levels = jnp.concatenate([here + _ON_THE_WAY * (there - here), full.nodes[0]])
+    survey = _Survey(unit, jnp.zeros((len(chosen), len(CELL_MASSES))), jnp.zeros(()), jnp.int32(0), jnp.array(False))
+    return survey, (chosen - centre) @ gram_root(spread.T)[1], (centre, spread), levels
+
+
+@jax.jit
+def _review(before: _Survey, standard: Array, on_lines: Array, distances: Array) -> _Survey:
+    """If few lines hold the mass, aim the next ones at the farthest level where that mass can be located."""
+    watched = np.append(np.arange(len(_ON_THE_WAY)), len(_ON_THE_WAY) + _MIDDLE)
+    weights = jnp.nan_to_num(jax.nn.softmax(on_lines[:, watched], axis=0))
+    effective = jnp.where(weights.any(axis=0), 1 / jnp.sum(weights**2, axis=0), 0)
+    farthest = jnp.argmax(jnp.where(effective >= 4, watched, -1))
+    moves = distances[:, watched][:, farthest] - standard @ before.unit
+    aim = weights[:, farthest] @ (standard + moves[:, None] * before.unit)
+    finished = (effective[-1] > len(standard) / 3) | (before.passes + 1 >= _MOST_PASSES) | (aim @ aim < 1)
+    better = effective[-1] >= before.effective
+    best = jnp.where(better, on_lines[:, len(_ON_THE_WAY) :], before.on_lines)
+    return _Survey(
+        aim / jnp.linalg.norm(aim), best, jnp.maximum(effective[-1], before.effective), before.passes + 1, finished
+    )
+
+
+def _on_line(shared: tuple[Target, Function, tuple[Array, Array], Array, Array], draw: Array) -> tuple[Array, Array]:
+    """At each level, the feature's log density on the line through one draw, and where the line crosses it."""
+    target, feature, (centre, spread), unit, levels = shared
+    direction, offset = spread @ unit, draw @ unit
+    centre = centre + spread @ draw - offset * direction
+
+    def along(distance: Array) -> Array:
+        return feature_at(target, feature, centre + distance * direction)
+
+    gaps = jax.vmap(along)(jnp.asarray(_SCAN)) - levels[:, None]
+    before, after = gaps[:, :-1], gaps[:, 1:]
+    crosses = ((before <= 0) != (after <= 0)) & jnp.isfinite(before - after)
+    # The two crossings nearest the centre, which are all that hold mass unless the feature oscillates.
+    nearness = jnp.where(crosses, -np.abs(_SCAN[1:]), -jnp.inf)
+    first = jnp.argmax(nearness, axis=1)
+    second = jnp.argmax(jnp.where(np.arange(len(_SCAN) - 1) == first[:, None], -jnp.inf, nearness), axis=1)
+    cells, found = jnp.stack([first, second]), crosses.sum(axis=1) > np.arange(2)[:, None]
+    left, right = (side[np.arange(len(gaps)), cells] for side in (before, after))
+    distances = jnp.asarray(_SCAN)[cells] + left / (left - right) * jnp.diff(_SCAN)[cells]
+    distances = jnp.where(found, distances, 0).ravel()
+    slopes = jax.vmap(jax.grad(along))(distances).reshape(found.shape)
+
+    nodes = jnp.concatenate([distances, _LATTICE + offset % _SPACING])
+    heights, lattice = jnp.split(target.log_densities(centre + nodes[:, None] * direction), [len(distances)])
+    crossings = jnp.where(found, heights.reshape(found.shape) - jnp.log(jnp.abs(slopes)), -jnp.inf)
+    total = jax.nn.logsumexp(lattice) + np.log(_SPACING)
+    return jnp.where(total > -jnp.inf, jax.nn.logsumexp(crossings, axis=0) - total, -jnp.inf), distances[: len(levels)]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _combine(full: Marginal, baseline: Marginal, survey: _Survey, chains: int) -> Divergence:
+    on_lines = survey.on_lines
+    highest = on_lines.max(axis=0)
+    log_density = highest + jnp.log(replicate_means(jnp.exp(on_lines - highest).reshape(chains, -1, len(highest))))
+    # Leaving out a chain of the full posterior moves the nodes a little.
+    moved = log_density[0] + jnp.gradient(log_density[0]) / jnp.gradient(full.nodes[0]) * (full.nodes - full.nodes[0])  # pyright: ignore
+    status = first_failure(
+        (~(full.has_density & baseline.has_density), Status.INVALID_FEATURE),
+        (~jnp.isfinite(log_density).all() | (survey.effective < len(on_lines) / 24), Status.DISJOINT),
+    )
+    return Divergence(-full.entropy - moved @ CELL_MASSES, -full.entropy[0] - log_density @ CELL_MASSES, status)
+
+
+def divergence(full: Marginal, baseline: Marginal, target: Target, feature: Function, positions: Array) -> Divergence:
+    """K, given both marginals and the baseline's density, feature and draws."""
+    first, standard, frame, levels = _begin(positions, full, baseline)
+
+    def advance(before: _Survey) -> _Survey:
+        shared = target, feature, frame, before.unit, levels
+        return _review(before, standard, *map_lanes(_on_line, shared, standard, target.lane_bytes))
+
+    survey = repeat(lambda survey: ~survey.finished, advance, first, (target, feature))
+    return _combine(full, baseline, survey, len(positions))
+
+
+def explain(result: object, status: Array) -> Exception:
+    """The error for a direct call whose posteriors were sound."""
+    code = Status(int(status))
+    return ValueError(NO_DENSITY) if code == Status.INVALID_FEATURE else EstimationError(code.explanation, result)
+
+
+@jax.jit
+def _estimate(found: Divergence, statuses: tuple[Array, ...]) -> MonteCarloEstimate:
+    status = first_failure(*((status != Status.OK, status) for status in (*statuses, found.status)))
+    value, se = nan_unless(status == Status.OK, (found.value, found.se))
+    return MonteCarloEstimate(value, se, None, status, "Kullback-Leibler divergence")
+
+
+def _worst_direction(full: Posterior, baseline: Posterior) -> dict[str, Array]:
+    """The weights of the linear feature whose variance falls most."""
+    require(set(baseline.names) <= set(full.names), "The two posteriors have different parameters. Give a `feature`.")
+    _, narrow = normal_approximation(
+        full.flat_draws[..., np.array([full.names.index(name) for name in baseline.names])]
+    )
+    _, standard = gram_root(normal_approximation(baseline.flat_draws)[1].T)
+    return dict(zip(baseline.names, standard @ gram_spectrum(narrow.T @ standard)[1][:, 0], strict=True))
+
+
+@suggests_keywords
+def kl_divergence(full: Posterior, baseline: Posterior, feature: Feature | None = None) -> MonteCarloEstimate:
+    """∫ π_full ln(π_full / π_baseline), for the marginal posteriors of a scalar feature.
+
+    Args:
+        full: A result of ``posterior``.
+        baseline: Another.
+        feature: A scalar function of the parameters. The default is the linear one whose variance falls most.
+    """
+    targets, posteriors = (target_of(full, "full"), target_of(baseline, "baseline")), (full, baseline)
+    weights = _worst_direction(full, baseline) if feature is None else {}
+    features = [trace_scalar(feature or linear_feature(each.signature, weights), each.signature) for each in targets]
+    marginals = [marginal(*each, drawn._positions) for *each, drawn in zip(targets, features, posteriors, strict=True)]
+    only_full = np.array([name not in baseline.names for name in full.names])
+    require(
+        not only_full.any() or ~marginals[0].gradients[..., only_full].any(),
+        "The feature depends on a parameter that is not free in the baseline. Use the baseline's parameters only.",
+    )
+    found = divergence(*marginals, targets[1], features[1], baseline._positions)  # pyright: ignore[reportCallIssue]
+    usable = first_failure((marginals[0].gradients[..., only_full].any(), Status.INVALID_FEATURE))
+    result = _estimate(found, (full.status, baseline.status, usable))
+    if has_failed(result):
+        raise explain(result, result.status)
+    return result

@@ -1,0 +1,126 @@
+"""The log density of a posterior, in coordinates that map the bounds to infinity."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+
+from darkmatter_jax.bayes.priors import half_log_determinant
+from darkmatter_jax.covariance.autoregression import Autoregression
+from darkmatter_jax.estimators.problem import Problem
+from darkmatter_jax.inputs.functions import Function
+from darkmatter_jax.inputs.moments import Signature
+from darkmatter_jax.numerics.batching import chunk_size, map_in_chunks
+from darkmatter_jax.numerics.linalg import whitener
+from darkmatter_jax.numerics.pytrees import pytree, static
+from darkmatter_jax.tilting.solver import solve
+
+# Lanes this heavy go one at a time to each core, and all at once to a GPU.
+LONG_LANE_BYTES = 2**18
+
+
+def over_same_rows(first: Autoregression, second: Autoregression) -> tuple[Autoregression, Autoregression]:
+    """Both filters, dropping the rows that either drops."""
+    order = jnp.maximum(first.order, second.order)
+    return eqx.tree_at(lambda pair: (pair[0].order, pair[1].order), (first, second), (order, order))
+
+
+@pytree
+class Target:
+    """Prior × likelihood. A ``point`` holds the free parameters, and a ``position`` their unbounded coordinates."""
+
+    problem: Problem
+    prior: Function | None
+    filter: Any = None  # an Autoregression, once it is fitted, unless the likelihood is exact
+    exact: bool = static(default=False)
+    jeffreys: bool = static(default=False)
+
+    @property
+    def signature(self) -> Signature:
+        return self.problem.moments.signature
+
+    @property
+    def rows(self) -> Any:
+        """How many rows the likelihood uses."""
+        return self.signature.rows - (0 if self.filter is None else self.filter.order)
+
+    @property
+    def lane_bytes(self) -> int:
+        return max(self.signature.matrix_bytes, LONG_LANE_BYTES)
+
+    def _sides(self) -> tuple[Array, Array, Array, Array]:
+        """Which sides are bounded, and the bounds with finite stand-ins for the rest."""
+        below, above = jnp.isfinite(self.problem.low), jnp.isfinite(self.problem.high)
+        return below, above, jnp.where(below, self.problem.low, 0), jnp.where(above, self.problem.high, 0)
+
+    def bounded(self, position: Array) -> tuple[Array, Array]:
+        """The point at a position, and the log Jacobian of the map up to a constant."""
+        below, above, low, high = self._sides()
+        both, one = below & above, below ^ above
+        # Measured from the nearer bound, so that digits are kept there.
+        outward = jnp.where(position > 0, position, -position)
+        gap = jnp.exp(jnp.where(both, -outward, jnp.where(one, position, 0)))
+        inset = (high - low) * gap / (1 + gap)
+        point = jnp.where(both, jnp.where(position > 0, high - inset, low + inset), position)
+        point = jnp.where(one, jnp.where(below, low + gap, high - gap), point)
+        return point, jnp.where(both, -outward - 2 * jnp.log1p(gap), jnp.where(one, position, 0)).sum(axis=-1)
+
+    def unbounded(self, point: Array) -> Array:
+        """The position of a point. One on a bound moves a little inside."""
+        below, above, low, high = self._sides()
+        left, right = jnp.log(jnp.where(below, point - low, 1)), jnp.log(jnp.where(above, high - point, 1))
+        position = jnp.where(below, left - right, jnp.where(above, right, point))
+        return jnp.nan_to_num(position, nan=jnp.nan, posinf=8, neginf=-8)
+
+    def apply(self, function: Function, point: Array) -> Array:
+        """A scalar function of the parameters, at a point."""
+        return jnp.reshape(function.program(self.problem.moments.arguments(point))[0], ())
+
+    def series(self, point: Array) -> Array:
+        """The filtered moments, of shape (k, n)."""
+        series = self.problem.moments(point)
+        if not self.filter.coefficients.size:
+            return series
+        return lax.cond(self.filter.order > 0, lambda: self.filter(series), lambda: series)
+
+    def log_weights(self, point: Array) -> Array:
+        """ln(n w_t) for each row of the tilted sample: 0 in rows that the filter drops, and NaN if infeasible."""
+        series = self.series(point)
+        exponents = solve(series.T).eta @ series
+        log_normalizer = jnp.log1p(jnp.expm1(exponents).sum() / self.rows)
+        return jnp.where(self.filter.kept(len(exponents)), exponents - log_normalizer, 0)
+
+    def weights(self, log_weights: Array) -> Array:
+        """The rows' probabilities."""
+        return self.filter.kept(log_weights.shape[-1]) * jnp.exp(log_weights) / self.rows
+
+    def _log_likelihood(self, point: Array) -> Array:
+        if self.exact:
+            return self.problem.moments(point).sum()
+        if self.jeffreys:
+            log_weights = self.log_weights(point)
+            series, weights = self.series(point), self.weights(log_weights)
+            jacobian = self.problem.derivatives(lambda point: self.series(point) @ weights, point)[1].T
+            return log_weights.sum() + half_log_determinant(whitener((series * weights) @ series.T) @ jacobian)
+        # The sum of the log weights without another pass over the rows. A dropped row adds 1 to the solver's total.
+        solution, whole = solve(self.series(point).T), self.signature.rows
+        log_normalizer = jnp.log1p(jnp.expm1(solution.log_normalizer) * whole / self.rows)
+        return solution.log_likelihood + whole * solution.log_normalizer - self.rows * log_normalizer
+
+    def log_prior(self, point: Array) -> Array:
+        return jnp.zeros(()) if self.prior is None else self.apply(self.prior, point)
+
+    def log_density(self, position: Array) -> Array:
+        """The log posterior up to a constant, or −∞ wherever it cannot be computed."""
+        point, log_jacobian = self.bounded(position)
+        value = self._log_likelihood(point) + self.log_prior(point) + log_jacobian
+        return jnp.where(jnp.isfinite(value), value, -jnp.inf)
+
+    def log_densities(self, positions: Array) -> Array:
+        """The same for each row of a matrix, inside compiled code."""
+        return self.map(self.log_density, positions)
+
+    def map(self, function: Any, positions: Array) -> Any:
+        """A function that tilts the sample, for each row of a matrix, in bounded memory."""
+        return map_in_chunks(function, positions, chunk_size(self.signature.matrix_bytes))
