@@ -104,7 +104,8 @@ def _chernoff(baseline: Problem, full: Problem, step: Array, lags: Lags) -> Cher
         (~(rates[0] > 0), Status.NOT_IDENTIFIED),
         (True, search),
     )
-    return Chernoff(*nan_unless(status == Status.OK, (*rates, rates[1] / rates[0])), status)
+    slow, fast = nan_unless(status == Status.OK, rates)
+    return Chernoff(slow, fast, fast / slow, status)
 
 
 @suggests_keywords

@@ -190,16 +190,16 @@ def kl_divergence(full: Posterior, baseline: Posterior, feature: Feature | None 
         baseline: Another.
         feature: A scalar function of the parameters. The default is the linear one whose variance falls most.
     """
-    targets, posteriors = (target_of(full, "full"), target_of(baseline, "baseline")), (full, baseline)
+    targets = target_of(full, "full"), target_of(baseline, "baseline")
     weights = _worst_direction(full, baseline) if feature is None else {}
     features = [trace_scalar(feature or linear_feature(each.signature, weights), each.signature) for each in targets]
-    marginals = [marginal(*each, drawn._positions) for *each, drawn in zip(targets, features, posteriors, strict=True)]
+    marginals = list(map(marginal, targets, features, (full._positions, baseline._positions)))
     only_full = np.array([name not in baseline.names for name in full.names])
     require(
         not only_full.any() or ~marginals[0].gradients[..., only_full].any(),
         "The feature depends on a parameter that is not free in the baseline. Use the baseline's parameters only.",
     )
-    found = divergence(*marginals, targets[1], features[1], baseline._positions)  # pyright: ignore[reportCallIssue]
+    found = divergence(marginals[0], marginals[1], targets[1], features[1], baseline._positions)
     usable = first_failure((marginals[0].gradients[..., only_full].any(), Status.INVALID_FEATURE))
     result = _estimate(found, (full.status, baseline.status, usable))
     if has_failed(result):

@@ -51,7 +51,8 @@ def _average(
         (~jnp.isfinite(means).all(), Status.NOT_FINITE),
     )
     numbers = means.mean(), means.std(ddof=1) / np.sqrt(chains), jnp.sum(2 * eigenvalues - 1)
-    return MonteCarloEstimate(*nan_unless(status == Status.OK, numbers), status, "Overfitting")
+    value, se, limit = nan_unless(status == Status.OK, numbers)
+    return MonteCarloEstimate(value, se, limit, status, "Overfitting")
 
 
 @suggests_keywords

@@ -169,8 +169,10 @@ def _curve(laplace: _Laplace, scores: Array, log_likelihoods: Array, count: int)
     after = jnp.nanmean(
         jnp.where(included, entropies[:-1].reshape(count, chains, -1, chains + 1), jnp.nan), axis=(1, 2)
     )
-    corrections = entropies[-1] - after - jax.vmap(laplace)(rungs * laplace.doubling)
-    works = (jnp.mean(effective[:-1].reshape(count, -1) >= _FEWEST_EFFECTIVE, axis=1) >= 0.85) & jnp.isfinite(corrections).all(axis=1)
+    corrections = entropies[-1] - after - jax.vmap(laplace)(laplace.doubling * rungs)
+    works = (jnp.mean(effective[:-1].reshape(count, -1) >= _FEWEST_EFFECTIVE, axis=1) >= 0.85) & jnp.isfinite(
+        corrections
+    ).all(axis=1)
 
     # A rung that fails joins m = ∞, where Laplace's value is exact. At m = 0 there is no information.
     nearness = jnp.concatenate([jnp.zeros(1), jnp.where(works, 1 / (1 + rungs), 0), jnp.ones(1)])
@@ -210,8 +212,8 @@ def _estimate(curve: Curve, m: Array, rows: Array, status: Array, has_density: A
         (~jnp.all((m >= 0) & (m < jnp.inf)), Status.INVALID_INPUT),
         (~has_density | ~jnp.isfinite(replicates).all(), Status.INVALID_FEATURE),
     )
-    numbers = nan_unless(status == Status.OK, (jnp.maximum(replicates[0] - bias, 0), jnp.sqrt(variance)))
-    return MonteCarloEstimate(*numbers, jnp.log1p(m / rows) / 2, status, "Mutual information")
+    value, se = nan_unless(status == Status.OK, (jnp.maximum(replicates[0] - bias, 0), jnp.sqrt(variance)))
+    return MonteCarloEstimate(value, se, jnp.log1p(m / rows) / 2, status, "Mutual information")
 
 
 @suggests_keywords

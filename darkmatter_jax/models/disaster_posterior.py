@@ -92,6 +92,14 @@ def _checked_bounds(bounds: Values | None, known: Values) -> dict[str, Any]:
     return limits
 
 
+def _describe_prior(limits: Values, disaster: Array) -> str:
+    if is_traced(limits, disaster):
+        return "Prior: Jeffreys', on stated bounds. If the sample has no disaster, the answer depends on them."
+    ranges = " and ".join(f"{name} from {number(low)} to {number(high)}" for name, (low, high) in limits.items())
+    caution = " The sample has NO DISASTER, so consumption says nothing about xi: the answer depends on these bounds."
+    return f"Prior: Jeffreys', with {ranges}." + ("" if disaster.any() else caution)
+
+
 def disaster_posteriors(
     economy: RareDisaster, data: Any, *, key: Array, bounds: Values | None = None, method: str = "exact", **options: Any
 ) -> DisasterPosteriors:
@@ -121,11 +129,7 @@ def disaster_posteriors(
     )
     columns = dict(zip(bound.signature.moment_names, nan_unless(binary & large, series), strict=True))
 
-    note = "Prior: Jeffreys' for consumption, on stated bounds. With no disaster in the sample, the answer depends on them."
-    if not is_traced(limits, disaster):
-        note = f"Prior: Jeffreys', with {' and '.join(f'{name} from {number(low)} to {number(high)}' for name, (low, high) in limits.items())}."
-        if not disaster.any():
-            note += " The sample has NO DISASTER, so consumption says nothing about xi and the answer depends on these bounds."
+    note = _describe_prior(limits, disaster)
 
     def sample(key: Array, full: bool) -> Any:
         if method == "abc":
