@@ -116,6 +116,42 @@ def test_clustered_matches_statsmodels(rng, label):
     assert result.df == 19
 
 
+def test_a_series_of_cluster_labels_must_be_in_the_order_of_the_data(rng):
+    frame = pd.DataFrame(SERIES, pd.date_range("2000-01-01", periods=N))
+    groups = pd.Series(rng.integers(20, size=N), frame.index.as_unit("s"))
+    shuffled, expected = groups.sample(frac=1, random_state=0), reference.clustered(SERIES, groups.to_numpy()).matrix
+    for labels in (groups, shuffled.loc[frame.index], groups.to_numpy()):
+        assert_allclose(dm.long_run_covariance(frame, dm.Clustered(labels)).matrix, expected, rtol=1e-10)
+
+    def location(p, d):
+        return d[0] - p
+
+    for call in (
+        lambda covariance: dm.long_run_covariance(frame, covariance),
+        lambda covariance: dm.long_run_covariance(dict(frame), covariance),
+        lambda covariance: dm.gmm(location, 0.0, frame, covariance=covariance),
+        lambda covariance: dm.mle(location, 0.0, frame, covariance),
+        lambda covariance: dm.s_test(location, 0.0, dict(frame), covariance),
+        lambda covariance: dm.k_test(location, 0.0, frame, covariance),
+        lambda covariance: dm.confidence_set(location, [[0.0, 1.0]], frame, covariance=covariance),
+    ):
+        with pytest.raises(ValueError, match="different indexes"):
+            call(dm.Clustered(shuffled))
+
+
+def test_a_series_of_cluster_labels_can_lack_the_rows_that_the_moments_drop(rng):
+    frame = pd.DataFrame({"x": SERIES[:, 0], "firm": rng.integers(20, size=N)})
+
+    def s_test(labels):
+        return dm.s_test(lambda p, d: jnp.diff(d["x"]) - p, 0.0, frame, dm.Clustered(labels))
+
+    changes, groups = np.diff(frame["x"]), frame["firm"].iloc[1:]
+    variance = reference.clustered(changes[:, None], groups.to_numpy()).matrix.item()
+    assert_allclose(s_test(groups).statistic, (N - 1) * changes.mean() ** 2 / variance, rtol=1e-9)
+    with pytest.raises(ValueError, match="different indexes"):
+        s_test(groups.sort_values())
+
+
 def test_cluster_labels_can_be_traced(rng):
     groups = 7 * rng.integers(20, size=N)
     traced = jax.jit(lambda labels: dm.long_run_covariance(SERIES, dm.Clustered(labels)))(groups)

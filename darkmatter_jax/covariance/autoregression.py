@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.covariance.base import Robust
+from darkmatter_jax.inputs.size import require_entries
 from darkmatter_jax.numerics.linalg import whitener
 
 _MOST_AUTOMATIC_LAGS = 6
@@ -68,6 +69,8 @@ def fit_autoregression(series: Array, lags: int | Literal["auto"]) -> Autoregres
     most = min(_MOST_AUTOMATIC_LAGS, int(rows ** (1 / 3)), (rows - size - 1) // 3) if lags == "auto" else lags
     if most == 0:
         return Autoregression(jnp.zeros((size, 0)), jnp.int32(0), jnp.array(False))
+    lagged = size * (most + 1)
+    require_entries("The lagged moments or their products", (max(rows, lagged), lagged), "Give a smaller `lags`.")
     deviations = Robust().deviations(series)
     stacked = jnp.concatenate([deviations, _lags(deviations, most)])[:, most:]
     products = stacked @ stacked.T

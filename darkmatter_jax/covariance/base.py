@@ -124,6 +124,9 @@ class Covariance(eqx.Module):
     def check_shape(self, rows: int, columns: int) -> None:
         """Refuse a series that these options do not fit."""
 
+    def check_index(self, indexes: Sequence[Any]) -> None:
+        """Refuse data whose pandas indexes these options do not fit."""
+
     def with_choices(self, choices: Any) -> "Covariance":
         """This estimator with the discrete choices of an earlier estimate, or ``UNDECIDED``."""
         return self
@@ -150,6 +153,7 @@ class Covariance(eqx.Module):
 
     @property
     def centring(self) -> str:
+        """Whether the means are subtracted, in words."""
         return "centred" if self.center else "not centred"
 
 
@@ -169,13 +173,14 @@ def explain_redundant(matrix: np.ndarray, names: Sequence[str], *, center: bool)
     )
 
 
-def require_covariance(covariance: Any, rows: int, columns: int) -> None:
-    """Refuse anything but a covariance object that fits a series of this shape."""
+def require_covariance(covariance: Any, rows: int, columns: int, indexes: Sequence[Any] = ()) -> None:
+    """Refuse anything but a covariance object that fits a series of this shape, from data with these pandas indexes."""
     if not isinstance(covariance, Covariance):
         if isinstance(covariance, str):
             require_choice("covariance", covariance, ["HAC()", "Robust()", "Clustered(groups)"])
         raise TypeError(f"`covariance` must be dm.HAC(), dm.Robust() or dm.Clustered(groups), but is {covariance!r}.")
     covariance.check_shape(rows, columns)
+    covariance.check_index(indexes)
 
 
 class Robust(Covariance):

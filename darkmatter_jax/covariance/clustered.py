@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
+from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import require_flag, suggests_keywords
 from darkmatter_jax.numerics.status import is_traced
 
@@ -31,20 +32,40 @@ def _codes(groups: Any) -> Any:
     return np.unique(labels, return_inverse=True)[1]
 
 
+def _digests(index: Any) -> np.ndarray:
+    """One number for each label of a pandas index, which compiled code can carry where the index cannot go."""
+    from pandas.util import hash_pandas_object
+
+    # Equal dates may be stored at different resolutions.
+    index = index.as_unit("us") if index.dtype.kind == "M" and hasattr(index, "as_unit") else index
+    return hash_pandas_object(index, index=False).to_numpy()  # pyright: ignore[reportCallIssue]
+
+
+def _is_selection(part: np.ndarray, whole: np.ndarray) -> bool:
+    """Whether dropping entries from ``whole`` can leave ``part``."""
+    if len(part) == len(whole):
+        return np.array_equal(part, whole)
+    remaining = iter(whole.tolist())
+    return all(entry in remaining for entry in part.tolist())
+
+
 class Clustered(Covariance):
     """For rows that are correlated within a group and independent between groups.
 
     Args:
-        groups: One label per row of the moments, in the same order: numbers, text or dates.
+        groups: One label per row of the moments, in the same order: numbers, text or dates. If this is a pandas
+            series and the data has an index too, the two must agree, apart from rows that the moments drop.
         center: Whether to subtract the columns' means first.
     """
 
     codes: Any
+    _index: Any
     center: bool = eqx.field(static=True)
 
     @suggests_keywords
     def __init__(self, groups: Any, center: bool = True) -> None:
         self.codes, self.center = _codes(groups), require_flag("center", center)
+        self._index = None if (index := row_labels(groups)) is None else _digests(index)
         if not is_traced(self.codes) and not self.codes.any():
             raise ValueError("`groups` has only one cluster, which leaves no variation to measure. Use finer groups.")
 
@@ -57,6 +78,18 @@ class Clustered(Covariance):
         if len(self.codes) != rows:
             raise ValueError(
                 f"`groups` has {len(self.codes)} labels, but the moments have {rows} rows. Give one label per row."
+            )
+
+    def check_index(self, indexes: Sequence[Any]) -> None:
+        if self._index is None or is_traced(self._index):
+            return
+        rows = len(self._index)
+        rivals = [index for index in indexes if len(index) == rows] or [index for index in indexes if len(index) > rows]
+        if rivals and not any(_is_selection(np.asarray(self._index), _digests(index)) for index in rivals):
+            raise ValueError(
+                "`groups` and the data have different indexes, so the pairing of their rows is unclear. Put the "
+                "labels in the data's order with groups.loc[data.index], or call .to_numpy() on them to pair them by "
+                "position."
             )
 
     def explain_singular(self, matrix: np.ndarray, names: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from jax import Array
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, require_covariance
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.inputs.checks import require_rows, suggests_keywords
-from darkmatter_jax.inputs.matrix import as_series, require_finite_matrix
+from darkmatter_jax.inputs.matrix import as_series, indexes_of, require_finite_matrix
 from darkmatter_jax.numerics.status import Status, has_failed
 
 
@@ -29,7 +29,7 @@ def long_run_covariance(g: Any, covariance: Covariance = HAC()) -> LongRunCovari
     """
     matrix, names = as_series(g)
     require_rows(*matrix.shape, least=max(len(names), 2))
-    require_covariance(covariance, *matrix.shape)
+    require_covariance(covariance, len(matrix), len(names), indexes_of(g))
     result = _estimate(matrix, covariance, names)
     if has_failed(result):
         require_finite_matrix(matrix, names, g)

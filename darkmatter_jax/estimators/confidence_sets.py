@@ -17,6 +17,7 @@ from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_level, suggests_keywords
 from darkmatter_jax.inputs.model import Model, Moments
 from darkmatter_jax.inputs.moments import BoundMoments, bind
+from darkmatter_jax.inputs.size import require_entries
 from darkmatter_jax.numerics.batching import map_lanes
 from darkmatter_jax.numerics.status import Status, is_traced
 from darkmatter_jax.report import Printable, Report, Table
@@ -115,6 +116,7 @@ def confidence_set(
     require(
         math.prod(shape) <= _MOST_POINTS, f"The grid has {math.prod(shape):,} points; the most is {_MOST_POINTS:,}."
     )
+    require_entries("The grid", (math.prod(shape), len(named)), "Use fewer points.")
 
     xp = jnp if is_traced(list(named.values())) else np
     spread = named | dict(zip(axes, xp.meshgrid(*axes.values(), indexing="ij"), strict=True))
@@ -123,7 +125,7 @@ def confidence_set(
     # The grid alone says which parameters are known, so a model's own roles are set aside.
     function = moments.__call__ if isinstance(moments, Model) else moments
     bound, sample = bind(function, points, data, batched=True, fixed=[name for name in named if name not in axes])
-    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names))
+    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names), sample.indexes)
 
     results = map_lanes(_TESTS[test], (bound.at(None), covariance), bound.values, bound.signature.matrix_bytes)
     statistics, pvalues, status = (result.reshape(shape) for result in results)

@@ -16,6 +16,7 @@ from darkmatter_jax.estimators.run import Estimator, run
 from darkmatter_jax.inputs.checks import require_choice, suggests_keywords
 from darkmatter_jax.inputs.model import Moments, as_names
 from darkmatter_jax.inputs.parameters import Params, flatten
+from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import Status
@@ -134,7 +135,7 @@ def mle(
     if isinstance(covariance, str):
         require_choice("covariance", covariance, _KINDS)
         return run(Mle(None, covariance), problem, sample, optimizer)
-    require_covariance(covariance, problem.moments.signature.rows, len(problem.low))
+    require_covariance(covariance, problem.moments.signature.rows, len(problem.low), sample.indexes)
     return run(Mle(covariance, "sandwich"), problem, sample, optimizer)
 
 
@@ -155,6 +156,7 @@ def score(log_density: LogDensity, parameters: Any = None) -> Moments:
             read = arguments_read(lambda leaves: density(layout.structure(leaves), data), layout.shapes)
             names = [key for key, is_read in zip(layout.keys or ["params"], read, strict=True) if is_read]
         positions, values = layout.positions(names), jnp.asarray(values)
+        require_size(moments=len(positions))
         scores = jax.jacfwd(lambda free: density(layout.structure(layout.leaves(values, free, positions)), data))(
             values[np.array(positions, dtype=int)]
         )

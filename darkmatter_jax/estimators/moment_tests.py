@@ -71,7 +71,7 @@ def explain_test(status: Status, moments: BoundMoments, sample: Sample, covarian
 
 
 def _run_test(test: Any, moments: BoundMoments, sample: Sample, covariance: Covariance) -> HypothesisTest:
-    require_covariance(covariance, moments.signature.rows, len(moments.signature.moment_names))
+    require_covariance(covariance, moments.signature.rows, len(moments.signature.moment_names), sample.indexes)
     result = test(moments, covariance)
     if has_failed(result):
         raise ValueError(explain_test(Status(int(result.status)), moments, sample, covariance))

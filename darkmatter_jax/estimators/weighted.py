@@ -186,6 +186,6 @@ def gmm(
     problem, sample = pose(moments, start, data, bounds, fixed)
     require_enough_moments(problem)
     signature = problem.moments.signature
-    require_covariance(covariance, signature.rows, len(signature.moment_names))
+    require_covariance(covariance, signature.rows, len(signature.moment_names), sample.indexes)
     weight = None if weight is None else _checked_weight(weight, len(signature.moment_names))
     return run(Gmm(covariance, weight, method), problem, sample, optimizer)

@@ -79,6 +79,11 @@ class Sample:
         """The length of the longest array."""
         return max((shape[0] for shape in self.shapes if shape), default=0)
 
+    @property
+    def indexes(self) -> list[Any]:
+        """The pandas indexes of the columns that were read. Those of one length are equal, so one stands for all."""
+        return list({len(labels): labels for labels in self._labels.values()}.values())
+
     def load(self, position: int) -> Any:
         """Array ``position`` as float64."""
         column, title = self._fetchers[position](), self._titles[position]

@@ -11,6 +11,7 @@ from jax import Array
 
 from darkmatter_jax.inputs.moments import Signature, call_with_advice
 from darkmatter_jax.inputs.parameters import Layout, Params
+from darkmatter_jax.inputs.size import require_entries
 from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.tracing import Program, trace
 
@@ -57,8 +58,9 @@ def trace_function(function: Callable[[Params], Any], layout: Layout) -> Functio
         named = isinstance(returned, Mapping)
         arrays = [jnp.asarray(part, float) for part in (returned.values() if named else [returned])]
         outputs.insert(0, Layout(tuple(returned) if named else None, tuple(array.shape for array in arrays)))
-        if not sum(map(math.prod, outputs[0].shapes)):
+        if not (count := sum(map(math.prod, outputs[0].shapes))):
             raise ValueError("The function returned no values. Return a number, an array or a dict of them.")
+        require_entries("The covariance of the function's values", (count, count), "Return fewer values at a time.")
         return arrays
 
     program = call_with_advice(lambda: trace(values, layout.shapes), layout)

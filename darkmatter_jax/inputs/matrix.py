@@ -1,5 +1,6 @@
 """Moment matrices that the user has already evaluated."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,24 +11,36 @@ from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry,
 from darkmatter_jax.inputs.checks import require_64_bit
 from darkmatter_jax.inputs.dates import require_time_order
 from darkmatter_jax.inputs.parameters import element_names
+from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.numerics.status import is_traced
+
+
+def _require_small_enough(g: Any) -> None:
+    """Check the size of one matrix of a batch, as far as the shapes are known."""
+    shapes = [getattr(part, "shape", ())[-2:] for part in (g.values() if isinstance(g, Mapping) else [g])]
+    rows = max((shape[0] for shape in shapes if shape), default=0)
+    require_size(rows=rows, moments=sum(math.prod(shape[1:]) for shape in shapes))
 
 
 def as_matrix(g: Any) -> tuple[Any, tuple[str, ...]]:
     """An array, a frame or a dict of columns as a float64 array of shape (..., n, k), with the columns' names."""
     require_64_bit()
+    # Before conversion, which can copy, and again after it, since a list has no shape until then.
+    _require_small_enough(g)
     if isinstance(g, Mapping):
         require_one_index({f"Moment {name!r}": row_labels(block) for name, block in g.items()})
         blocks = {name: as_real(block, f"Moment {name!r}") for name, block in g.items()}
         shapes = {name: block.shape for name, block in blocks.items()}
         if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(s) not in (1, 2) for s in shapes.values()):
             raise ValueError(f"Named moments must be (n,) or (n, j) arrays with one n, but their shapes are {shapes}.")
+        _require_small_enough(blocks)
         names = tuple(element for name, shape in shapes.items() for element in element_names(name, shape[1:]))
         return (jnp if is_traced(list(blocks.values())) else np).column_stack(list(blocks.values())), names
     matrix = as_real(g, "The moment matrix")
     matrix = matrix[:, None] if matrix.ndim == 1 else matrix
     if matrix.ndim == 0 or matrix.shape[-1] == 0:
         raise ValueError(f"The moment matrix has shape {matrix.shape}. Give one row per period, one column per moment.")
+    _require_small_enough(matrix)
     return matrix, tuple(map(str, g.columns)) if is_frame(g) else tuple(element_names("moments", matrix.shape[-1:]))
 
 
@@ -39,6 +52,12 @@ def as_series(g: Any) -> tuple[Any, tuple[str, ...]]:
     if matrix.ndim != 2:
         raise ValueError(f"The moment matrix has shape {matrix.shape}, not (n, k). Use jax.vmap for a batch.")
     return matrix, names
+
+
+def indexes_of(g: Any) -> list[Any]:
+    """The pandas indexes of a matrix, or of a dict's columns."""
+    labels = map(row_labels, g.values() if isinstance(g, Mapping) else [g])
+    return [index for index in labels if index is not None]
 
 
 def require_finite_matrix(matrix: Any, names: tuple[str, ...], source: Any, lane: tuple[int, ...] = ()) -> None:

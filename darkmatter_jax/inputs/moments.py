@@ -1,6 +1,7 @@
 """Bind a moment function to its parameters and data, as one value that compiled code can take."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from darkmatter_jax.inputs.checks import listing, require_64_bit, require_rows, 
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Model, Moments, as_blocks
 from darkmatter_jax.inputs.parameters import Layout, Params, element_names, flatten
+from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
@@ -119,12 +121,16 @@ def _averaged(name: Any, shape: tuple[int, ...]) -> ValueError:
     )
 
 
-def _describe(parts: tuple[dict[Any, Any], ...], sample_rows: int) -> tuple[tuple[str, ...], int, int]:
+def _describe(parts: tuple[dict[Any, Any], ...], sample_rows: int, free: int = 0) -> tuple[tuple[str, ...], int, int]:
     """The moments' names, how many belong to the first part, and the number of rows."""
+    shapes = [[_checked_block(name, block, sample_rows).shape for name, block in part.items()] for part in parts]
+    counts = [sum(math.prod(shape[1:]) for shape in part) for part in shapes]
+    rows = max((shape[0] for part in shapes for shape in part), default=0)
+    require_size(rows=rows, moments=sum(counts), free=free, restrictions=sum(counts[1:]))
     names, lengths = [], {}
     for part, title in zip(parts, ("baseline", "restrictions") if len(parts) == 2 else ("moments",), strict=True):
         for name, block in part.items():
-            lengths[name] = len(_checked_block(name, block, sample_rows))
+            lengths[name] = len(block)
             if name == title and block.ndim == 1 and 2 * len(block) <= sample_rows:
                 raise _averaged(name, block.shape)
         names.append([element for name, block in part.items() for element in element_names(name, block.shape[1:])])
@@ -190,7 +196,8 @@ def bind(
     if both := [layout.names[position] for position in layout.positions(nuisance) if position in known]:
         raise ValueError(f"{listing(both)} cannot be both nuisance and fixed. Choose one.")
     known += layout.positions(fixed)
-    free = tuple(position for position in range(len(layout.names)) if position not in known)
+    free = tuple(sorted(set(range(len(layout.names))) - set(known)))
+    require_size(free=len(free))
     sample, described = Sample(data), []
 
     def blocks(leaves: list[Array], arrays: list[Array]) -> list[Array]:
@@ -198,7 +205,7 @@ def bind(
         parts = (
             moments.parts(*arguments) if isinstance(moments, Model) else (as_blocks(moments(*arguments), "moments"),)
         )
-        described[:] = _describe(parts, sample.rows)
+        described[:] = _describe(parts, sample.rows, len(free))
         return [block for part in parts for block in part.values()]
 
     program = call_with_advice(lambda: trace(blocks, layout.shapes, sample.shapes, sample.load), layout, sample)

@@ -13,6 +13,7 @@ from jax import Array
 
 from darkmatter_jax.inputs.arrays import as_real, first_bad_entry, row_labels
 from darkmatter_jax.inputs.checks import unknown
+from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.numerics.status import is_traced
 
 Params = Any
@@ -95,6 +96,8 @@ def flatten(params: Params, *, batched: bool = False) -> tuple[Layout, Any]:
     elif hasattr(params, "columns"):
         params = {name: params[name] for name in params.columns}
     named = params if isinstance(params, Mapping) else {"params": params}
+    # Before conversion, which can copy, and again after it, since a list has no shape until then.
+    require_size(parameters=sum(math.prod(getattr(value, "shape", ())[batched:]) for value in named.values()))
     leaves = [as_real(value, f"Parameter {name!r}") for name, value in named.items()]
     if not sum(leaf.size for leaf in leaves):
         raise ValueError("There are no parameters. Give a dict of numbers and arrays, or one flat array.")
@@ -112,6 +115,7 @@ def flatten(params: Params, *, batched: bool = False) -> tuple[Layout, Any]:
         leaves = [leaf if leaf.ndim else xp.broadcast_to(leaf, batch) for leaf in leaves]
 
     layout = Layout(tuple(named) if named is params else None, tuple(leaf.shape[len(batch) :] for leaf in leaves))
+    require_size(parameters=sum(map(math.prod, layout.shapes)))
     values = xp.concatenate([xp.asarray(leaf).reshape((*batch, -1)) for leaf in leaves], axis=-1)
     if xp is np and (bad := first_bad_entry(values)):
         raise ValueError(f"Parameter {layout.names[bad[0][-1]]!r} has {bad[1]}. Give it a finite value.")

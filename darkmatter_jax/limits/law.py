@@ -13,6 +13,7 @@ from jax import Array
 
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_64_bit, require_count, require_key
+from darkmatter_jax.inputs.size import require_entries, require_size
 from darkmatter_jax.limits import inversion
 from darkmatter_jax.limits.draws import weighted_draws
 from darkmatter_jax.numerics.batching import map_lanes
@@ -63,10 +64,12 @@ class Law(Printable):
 
     @property
     def mean(self) -> Array:
+        """The expected value."""
         return self.shift + self.weights.sum(axis=-1)
 
     @property
     def variance(self) -> Array:
+        """The variance, 2 Σ weights[i]²."""
         return 2 * jnp.sum(self.weights**2, axis=-1)
 
     def cdf(self, x: Any) -> Array:
@@ -90,6 +93,7 @@ class Law(Printable):
         """
         require_64_bit()
         shape = tuple(require_count("size", length, 1) for length in (size if isinstance(size, Sequence) else [size]))
+        require_entries("The sample", self.shift.shape + shape, "Draw it in parts, each with its own key.")
         blocks = np.arange(-(-math.prod(shape) // _BLOCK), dtype=np.uint32)
         lane_bytes = 8 * _BLOCK * max(self.weights.shape[-1], self.shift.size)
         drawn = map_lanes(_block, (require_key(key), self.shift, self.weights), blocks, lane_bytes)
@@ -168,4 +172,5 @@ def overfitting(eigenvalues: Any) -> Law:
     """
     eigenvalues = _as_fragility(eigenvalues, "eigenvalues")
     require(eigenvalues.size > 0, "`eigenvalues` is empty. Give at least one.")
+    require_size(parameters=eigenvalues.shape[-1] if eigenvalues.ndim else 1)
     return _overfitting_law(eigenvalues)
