@@ -83,6 +83,16 @@ class Sweep:
             lambda first, codes: np.where(first == Status.OK, codes, first), self._statuses().values(), none
         )
 
+    def _successes(self) -> dict[str, np.ndarray]:
+        """Each number in the output, with shape (cells, replications), and NaN where its run failed."""
+        statuses, overall, columns = self._statuses(), self._first_failure(), {}
+        for name, column in self._columns(self.tidy).items():
+            if not _is_status(name, column):
+                # A number outside every result may derive from any of them, so it counts only if all succeeded.
+                owner = max(filter(name.startswith, statuses), key=len, default=None)
+                columns[name] = np.where((overall if owner is None else statuses[owner]) == Status.OK, column, np.nan)
+        return columns
+
     @property
     def failures(self) -> dict[Status, int]:
         """How many runs failed, by the first status in their output that is not OK."""
@@ -120,14 +130,12 @@ class Sweep:
         """Each quantity and measure, with its (cells, replications) outcomes. NaN marks a lane that does not count."""
         columns, widths = self._columns(self.tidy), self._columns(_half_widths(self.values, level))
         true = {} if truth is None else self._true_columns(truth)
-        unused, statuses, overall = set(true), self._statuses(), self._first_failure()
+        unused, successes = set(true), self._successes()
         for name, column in columns.items():
             if _is_status(name, column):
                 yield from ((name, Status(code).name, column == code) for code in np.unique(column).tolist() if code)
                 continue
-            # A number outside every result may derive from any of them, so it counts only if all succeeded.
-            owner = max(filter(name.startswith, statuses), key=len, default=None)
-            column = np.where((overall if owner is None else statuses[owner]) == Status.OK, column, np.nan)
+            column = successes[name]
             yield name, "mean", column
             if re.search(r"(^|\.)pvalue(\[.*\])?$", name):
                 yield name, "rejection rate", np.where(np.isnan(column), np.nan, column < 1 - level)
