@@ -15,6 +15,8 @@ _MOST_DIRECT_LAGS = 20
 
 
 class LongRunCovariance(NamedTuple):
+    """S, the kernel's bandwidth, and the estimate's equivalent degrees of freedom."""
+
     matrix: np.ndarray
     bandwidth: float
     df: float

@@ -12,6 +12,8 @@ from darkmatter_jax.reference.tilting import tilt
 
 
 class Fit(NamedTuple):
+    """Estimates, their standard errors, and the estimator's statistic."""
+
     params: np.ndarray
     se: np.ndarray
     statistic: float  # J, LR or the log-likelihood

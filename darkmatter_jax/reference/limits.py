@@ -14,10 +14,12 @@ class Law(NamedTuple):
 
     @property
     def mean(self) -> float:
+        """The expected value."""
         return float(self.shift + self.weights.sum())
 
     @property
     def variance(self) -> float:
+        """The variance, 2 Σ weights[i]²."""
         return float(2 * self.weights @ self.weights)
 
     def cdf(self, x: float) -> float:

@@ -12,6 +12,8 @@ Moments = Callable[[np.ndarray, Any], np.ndarray]
 
 
 class Fragility(NamedTuple):
+    """The eigenvalues, largest first, and what goes with them. The last three fields need a sample."""
+
     eigenvalues: np.ndarray
     direction: np.ndarray
     by_parameter: np.ndarray

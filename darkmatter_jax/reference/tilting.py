@@ -8,6 +8,8 @@ from scipy import optimize
 
 
 class Tilt(NamedTuple):
+    """The multipliers η, the log normalizer A and the log-likelihood ℓ."""
+
     eta: np.ndarray
     log_normalizer: Any
     log_likelihood: Any
