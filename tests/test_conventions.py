@@ -1,0 +1,32 @@
+"""The options that the manual gives for other packages' GMM reproduce them."""
+
+import numpy as np
+from helpers import assert_fit, euler, euler_data
+from numpy.testing import assert_allclose
+from statsmodels.sandbox.regression.gmm import GMM
+
+import darkmatter_jax as dm
+
+
+def moments(p, x):
+    return (x - p[0]) * (1 + p[1] * x[:, ::-1]) - p[1]
+
+
+def test_two_step_gmm_matches_r():
+    fit = dm.gmm(euler, [0.99, 1.0], euler_data(), "two-step", dm.HAC(prewhiten=True, column_weights=[1] * 3))
+    assert_allclose(fit.j_test.statistic, 10.545856, rtol=1e-5)
+
+
+def test_two_step_gmm_matches_statsmodels(rng):
+    x = rng.exponential(size=(200, 3)) * [1, 1.3, 0.8]
+
+    class Peer(GMM):
+        def momcond(self, params):
+            return moments(params, x)
+
+    options = {"maxiter": 2, "inv_weights": np.eye(3), "wargs": {"centered": False}}
+    peer = Peer(x[:, 0], x[:, :2], None, k_moms=3, k_params=2)
+    expected = peer.fit(np.array([1.0, 0]), optim_args={"gtol": 1e-12, "disp": 0}, **options)
+    fit = dm.gmm(moments, [1.0, 0], x, "two-step", dm.Robust(center=False))
+    assert_fit(fit, expected.params, expected.bse)
+    assert_allclose([fit.j_test.statistic, fit.j_test.chi2_pvalue], expected.jtest()[:2], rtol=1e-5)
