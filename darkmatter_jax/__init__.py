@@ -7,7 +7,7 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from darkmatter_jax import limits, models
+from darkmatter_jax import limits, models, plots
 from darkmatter_jax.bayes import (
     ApproximatePosterior,
     Chernoff,
@@ -104,6 +104,7 @@ __all__ = [
     "multistart",
     "mutual_information",
     "overfitting",
+    "plots",
     "population_fragility",
     "posterior",
     "s_test",

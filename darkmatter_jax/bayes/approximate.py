@@ -14,6 +14,7 @@ from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.moments import Signature, call_with_advice
 from darkmatter_jax.inputs.parameters import Layout, Params, flatten
 from darkmatter_jax.numerics.batching import chunk_size, map_in_chunks, map_lanes
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.loops import collect, progress_bar, without_derivative
 from darkmatter_jax.numerics.pytrees import is_key
@@ -72,7 +73,7 @@ def _distances(statistics: Array, observed: Array, scales: Array) -> Array:
     return jnp.where(jnp.isnan(distances), jnp.inf, distances)
 
 
-@jax.jit
+@compiled
 def _near_draws(statistics: Array, observed: Array) -> tuple[Array, Array]:
     """Each statistic's typical distance from the data under the prior, and the numbers of 64 draws that came near."""
     gaps = jnp.abs(statistics.reshape(-1, len(observed)) - observed)
@@ -81,7 +82,7 @@ def _near_draws(statistics: Array, observed: Array) -> tuple[Array, Array]:
     return scales, jnp.tile(jnp.argsort(_distances(statistics, observed, scales))[:64], _BATCH // 64)
 
 
-@jax.jit
+@compiled
 def _noise(statistics: Array, prior_scales: Array) -> Array:
     """Each statistic's typical standard deviation over repeated simulations at those draws."""
     repeats = statistics.reshape(-1, 64, len(prior_scales))
@@ -98,7 +99,7 @@ class _Kept(NamedTuple):
     invalid: Any
 
 
-@jax.jit
+@compiled
 def _keep_nearest(kept: _Kept, batch: list[Array], observed: Array, scales: Array, wanted: Array) -> _Kept:
     points, statistics = (part.reshape(_BATCH, -1) for part in batch)
     new, counts = _distances(statistics, observed, scales), np.arange(_BATCH) < wanted
@@ -129,7 +130,7 @@ def _adjust(kept: _Kept, prior_draws: Array) -> tuple[Array, Array]:
     return jnp.where(is_discrete, kept.points, adjusted), jnp.linalg.norm(white @ centre)
 
 
-@jax.jit(static_argnums=(3, 4))
+@compiled_with_static(3, 4)
 def _assemble(
     kept: _Kept, prior_draws: Array, observed: Array, signature: Signature, simulations: int
 ) -> ApproximatePosterior:
@@ -149,7 +150,7 @@ def _assemble(
     return ApproximatePosterior(shuffled[None], status, signature, note, kept.distances[-1], kept.invalid / simulations)
 
 
-@jax.jit
+@compiled
 def _observe(program: Program) -> Array:
     return program([])[0]
 

@@ -16,6 +16,7 @@ from darkmatter_jax.bayes.mode import Mode
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.bayes.transport import Transport
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.loops import collect, progress_bar, repeat
 from darkmatter_jax.numerics.status import Status, first_failure, is_traced
 
@@ -108,7 +109,7 @@ def diagnose(points: Array) -> tuple[Array, Array]:
     return diagnostics.rhat(points).reshape(-1), ess.reshape(-1)
 
 
-@jax.jit
+@compiled
 def _begin(mode: Mode, like: Array) -> _Round:
     odds = 0.2 / len(_STEP_SIZES) + 0.8 * (_STEP_SIZES == 1)
     unknown, zero = jnp.full(len(mode.position), jnp.nan), jnp.int32(0)
@@ -117,7 +118,7 @@ def _begin(mode: Mode, like: Array) -> _Round:
     return _Round(draws, tuning, jnp.broadcast_to(mode.position, like[:, 0].shape), zero, mode.status != Status.OK)
 
 
-@jax.jit
+@compiled
 def _review(before: _Round, segments: Array, tallies: Array, infeasible: Array) -> _Round:
     """Judge a round, whose first segment is its burn-in."""
     chains, draws, size = before.draws.positions.shape
@@ -132,7 +133,7 @@ def _review(before: _Round, segments: Array, tallies: Array, infeasible: Array) 
     return _Round(result, before.tuning, positions[:, -1], before.number + 1, mixed | is_last | escaped)
 
 
-@jax.jit
+@compiled
 def _retune(tuning: _Tuning, positions: Array, tallies: Array) -> _Tuning:
     """Refit the map, and favour the step sizes that moved farthest. Longer ones keep a share, as the map improves."""
     tries, accepted = tallies.sum(axis=(0, 1))

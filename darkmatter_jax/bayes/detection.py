@@ -9,16 +9,16 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.bayes.overfit import profile
-from darkmatter_jax.bayes.sampling import Lags, pose_baseline, require_lags
+from darkmatter_jax.bayes.sampling import pose_baseline
 from darkmatter_jax.bayes.target import Target, over_same_rows
-from darkmatter_jax.covariance.autoregression import fit_autoregression
-from darkmatter_jax.estimators.problem import Problem, minimum, pose
-from darkmatter_jax.estimators.problem import _assign as assign
+from darkmatter_jax.covariance.autoregression import Lags, fit_autoregression, require_lags
+from darkmatter_jax.estimators.problem import Problem, assign, minimum, pose
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, suggests_keywords
 from darkmatter_jax.inputs.model import Model
 from darkmatter_jax.inputs.moments import require_finite_moments
 from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.numerics.compilation import compiled_with_static
 from darkmatter_jax.numerics.implicit import implicit
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed, is_traced, nan_unless
@@ -79,7 +79,7 @@ def _objective(point: Array, _: Problem, extras: tuple[Target, Array]) -> Array:
     return 4 * _information(*extras, point)
 
 
-@jax.jit(static_argnums=3)
+@compiled_with_static(3)
 def _chernoff(baseline: Problem, full: Problem, step: Array, lags: Lags) -> Chernoff:
     filters = over_same_rows(*(fit_autoregression(each.moments(each.moments.point), lags) for each in (baseline, full)))
     alone, joint = Target(baseline, None, filters[0]), Target(full, None, filters[1])

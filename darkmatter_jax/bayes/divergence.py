@@ -6,7 +6,6 @@ of the feature's exact conditional density on each line: the posterior where the
 feature's slope there, over the posterior's integral along the line.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -35,6 +34,7 @@ from darkmatter_jax.inputs.checks import require, suggests_keywords
 from darkmatter_jax.inputs.functions import Function
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum
 from darkmatter_jax.numerics.loops import repeat
 from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed, nan_unless
@@ -73,7 +73,7 @@ class _Survey(NamedTuple):
     finished: Array
 
 
-@jax.jit
+@compiled
 def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Survey, Array, tuple[Array, Array], Array]:
     """Aim along the feature's gradient. The levels are three on the way to the full posterior, then its nodes."""
     size, (centre, spread) = positions.shape[-1], normal_approximation(positions)
@@ -86,7 +86,7 @@ def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Surve
     return survey, (chosen - centre) @ gram_root(spread.T)[1], (centre, spread), levels
 
 
-@jax.jit
+@compiled
 def _review(before: _Survey, standard: Array, on_lines: Array, distances: Array) -> _Survey:
     """If few lines hold the mass, aim the next ones at the farthest level where that mass can be located."""
     watched = np.append(np.arange(len(_ON_THE_WAY)), len(_ON_THE_WAY) + _MIDDLE)
@@ -132,7 +132,7 @@ def _on_line(shared: tuple[Target, Function, tuple[Array, Array], Array, Array],
     return jnp.where(total > -jnp.inf, jax.nn.logsumexp(crossings, axis=0) - total, -jnp.inf), distances[: len(levels)]
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@compiled_with_static(3)
 def _combine(full: Marginal, baseline: Marginal, survey: _Survey, chains: int) -> Divergence:
     on_lines = survey.on_lines
     highest = on_lines.max(axis=0)
@@ -164,7 +164,7 @@ def explain(result: object, status: Array) -> Exception:
     return ValueError(NO_DENSITY) if code == Status.INVALID_FEATURE else EstimationError(code.explanation, result)
 
 
-@jax.jit
+@compiled
 def _estimate(found: Divergence, statuses: tuple[Array, ...]) -> MonteCarloEstimate:
     status = first_failure(*((status != Status.OK, status) for status in (*statuses, found.status)))
     value, se = nan_unless(status == Status.OK, (found.value, found.se))

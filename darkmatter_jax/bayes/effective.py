@@ -14,9 +14,10 @@ from darkmatter_jax.bayes.mode import Mode
 from darkmatter_jax.bayes.predictive import Curve, information_curve
 from darkmatter_jax.bayes.priors import Jeffreys, LogPrior
 from darkmatter_jax.bayes.result import Posterior
-from darkmatter_jax.bayes.sampling import Lags, draw, pose_baseline, prepare
+from darkmatter_jax.bayes.sampling import draw, pose_baseline, prepare
 from darkmatter_jax.bayes.target import Target, over_same_rows
 from darkmatter_jax.covariance import HAC, Robust
+from darkmatter_jax.covariance.autoregression import Lags
 from darkmatter_jax.estimators.problem import Bounds, pose
 from darkmatter_jax.inputs.checks import require, require_key, suggests_keywords
 from darkmatter_jax.inputs.functions import Function
@@ -24,6 +25,7 @@ from darkmatter_jax.inputs.model import Model, require_model
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.measure import Fragility, fragility
 from darkmatter_jax.measure.feature import Feature
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 
@@ -85,7 +87,7 @@ class EffectiveSample(Printable):
         return Report(title, [table, meaning, self.fragility._validity()])
 
 
-@jax.jit
+@compiled
 def _limit(measured: Fragility, feature: Function, targets: tuple[Target, ...], modes: tuple[Mode, ...]) -> Array:
     """Theorem 2's value of K. Since direction · move = 1, the feature's slope along the move is √V_P."""
     value, rho = targets[0].apply(feature, modes[0].point), measured.worst_case
@@ -94,7 +96,7 @@ def _limit(measured: Fragility, feature: Function, targets: tuple[Target, ...], 
     return (jnp.log(rho) + 1 / rho - 1 + targets[0].rows * ((value - full_value) / (slope @ measured._move)) ** 2) / 2
 
 
-@jax.jit
+@compiled
 def _prior_factorises(targets: tuple[Target, ...], points: Array) -> Array:
     """Whether the prior of θ is the same at the nuisance parameters' start as at their draws."""
     is_theta = np.isin(targets[1].signature.free, targets[0].signature.free)
@@ -105,7 +107,7 @@ def _prior_factorises(targets: tuple[Target, ...], points: Array) -> Array:
     return jnp.all(jnp.abs(gaps - others) <= 1e-6 * (1 + jnp.abs(gaps)))
 
 
-@jax.jit
+@compiled
 def _solve(
     found: Divergence, curve: Curve, limit_kl: Array, rows: Array, statuses: tuple[Array, ...]
 ) -> dict[str, Array]:
@@ -151,7 +153,7 @@ def fragility_at(
     return fragility(held, params, data, Robust() if lags == 0 else HAC(), feature)
 
 
-@jax.jit
+@compiled
 def _arguments(target: Target, point: Array) -> list[Array]:
     return target.problem.moments.arguments(point)
 

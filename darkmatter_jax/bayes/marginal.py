@@ -19,6 +19,7 @@ from darkmatter_jax.inputs.checks import require
 from darkmatter_jax.inputs.functions import Function, trace_function
 from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.measure.feature import Feature
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import gram_root
 from darkmatter_jax.numerics.status import Status
 from darkmatter_jax.report import Printable, Report, Table, failure, number
@@ -101,7 +102,7 @@ def _extended(inner: Array) -> Array:
     return jnp.concatenate([ends[0], inner, ends[1]], axis=1)
 
 
-@jax.jit
+@compiled
 def _marginal(values: Array, gradients: Array) -> Marginal:
     chains, draws = values.shape
     order = jnp.argsort(values.ravel())
@@ -128,7 +129,7 @@ def feature_at(target: Target, feature: Function, position: Array) -> Array:
     return target.apply(feature, target.bounded(position)[0])
 
 
-@jax.jit
+@compiled
 def _values(target: Target, feature: Function, positions: Array) -> tuple[Array, Array]:
     return jax.vmap(jax.vmap(jax.value_and_grad(lambda position: feature_at(target, feature, position))))(positions)
 

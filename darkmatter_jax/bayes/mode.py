@@ -1,7 +1,7 @@
 """Find a posterior's mode and its spread there. Under a flat prior with no bounds, that is the ETEL estimate."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ from jax import Array
 
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.covariance import Robust
-from darkmatter_jax.covariance.autoregression import fit_autoregression
+from darkmatter_jax.covariance.autoregression import Lags, fit_autoregression
 from darkmatter_jax.estimators.rounds import run_rounds, standardising_root
-from darkmatter_jax.numerics.descent import Local, descend
-from darkmatter_jax.numerics.linalg import symmetric_spectrum
+from darkmatter_jax.numerics.compilation import compiled_with_static
+from darkmatter_jax.numerics.descent import Local, Outcome, descend
 from darkmatter_jax.numerics.status import Status, first_failure
 
 _SHARES_OF_START = np.array([0, 1e-6, 1e-3, 0.01, 0.1, 0.3, 0.6, 1])
@@ -37,16 +37,16 @@ def _candidates(target: Target, pilot: Array, se: Array) -> Array:
     return target.unbounded(jnp.clip(jnp.concatenate(points), problem.low, problem.high))
 
 
-def _spread(hessian: Array, position: Array) -> Array:
+def _spread(outcome: Outcome, position: Array, rows: int) -> Array:
     """Where the curvature says nothing, as for a step function, any scale will do: the sampler corrects it."""
-    hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
-    scales = jnp.where(jnp.diag(hessian) == 0, 0.1 * jnp.abs(position) + 0.1, jnp.abs(jnp.diag(hessian)) ** -0.5)
-    bends, vectors = symmetric_spectrum(hessian * jnp.outer(scales, scales))
-    return scales[:, None] * vectors * jnp.where(jnp.abs(bends) < 1e-13, 1, jnp.abs(bends)) ** -0.5
+    spread, guess = outcome.spread / np.sqrt(rows), 0.1 * jnp.abs(position) + 0.1
+    is_known = (outcome.status != Status.RUNAWAY) & ~outcome.culprits.any() & jnp.isfinite(spread).all()
+    return jnp.where(is_known, spread, jnp.diag(jnp.fmin(outcome.deviation / np.sqrt(rows), guess)))
 
 
-@jax.jit(static_argnums=1)
-def _find_mode(target: Target, lags: int | Literal["auto"]) -> tuple[Target, Mode]:
+@compiled_with_static(1)
+def find_mode(target: Target, lags: Lags) -> tuple[Target, Mode]:
+    """The target with its filter fitted at the GMM estimate, and its mode."""
     problem, rows = target.problem, target.signature.rows
     start = pilot = problem.moments.point
     series, redundant, se = problem.moments(start), False, 0.1 * jnp.abs(start)
@@ -83,11 +83,4 @@ def _find_mode(target: Target, lags: int | Literal["auto"]) -> tuple[Target, Mod
         (redundant, Status.REDUNDANT_MOMENTS),
         (True, Status.INFEASIBLE),
     )
-    return target, Mode(
-        target.bounded(position)[0], position, _spread(rows * local(position).curvature, position), status
-    )
-
-
-def find_mode(target: Target, lags: int | Literal["auto"]) -> tuple[Target, Mode]:
-    """The target with its filter fitted at the GMM estimate, and its mode."""
-    return _find_mode(target, lags)
+    return target, Mode(target.bounded(position)[0], position, _spread(outcome, position, rows), status)

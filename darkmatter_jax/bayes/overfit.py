@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,9 +9,10 @@ from jax import Array
 from darkmatter_jax.bayes.effective import default_draws, fragility_at
 from darkmatter_jax.bayes.marginal import MonteCarloEstimate
 from darkmatter_jax.bayes.priors import LogPrior
-from darkmatter_jax.bayes.sampling import Lags, draw, pose_baseline, prepare
+from darkmatter_jax.bayes.sampling import draw, pose_baseline, prepare
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.covariance import HAC, Robust
+from darkmatter_jax.covariance.autoregression import Lags
 from darkmatter_jax.estimators import gmm
 from darkmatter_jax.estimators.problem import Bounds, Problem, pose
 from darkmatter_jax.estimators.rounds import half_square, run_rounds
@@ -20,6 +20,7 @@ from darkmatter_jax.inputs.checks import require_key, suggests_keywords
 from darkmatter_jax.inputs.model import Model
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled_with_static
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed, nan_unless
 
@@ -41,7 +42,7 @@ def _profiled_j(shared: tuple[Problem, Array, Array, Target], theta: Array) -> t
     return 2 * signature.rows * half_square(point, problem, white), status
 
 
-@jax.jit(static_argnums=4)
+@compiled_with_static(4)
 def _average(
     profiled: tuple[Array, Array], least: Array, eigenvalues: Array, statuses: Any, chains: int
 ) -> MonteCarloEstimate:

@@ -37,6 +37,7 @@ from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_key, suggests_keywords
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.linalg import symmetric_spectrum
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
 
@@ -93,7 +94,7 @@ def _tilted_at(shared: tuple[Target, Array], positions: Array) -> Array:
     return lax.map(information, positions)
 
 
-@jax.jit
+@compiled
 def _laplace(information: Array, spread: Array, feature: Marginal) -> _Laplace:
     usable = jnp.isfinite(information).all(axis=(-2, -1), keepdims=True)
     # Quadrature can put a stray draw just outside the hull.
@@ -123,7 +124,7 @@ def _log_weights(target: Target, positions: Array) -> Array:
     return target.map(lambda position: target.log_weights(target.bounded(position)[0]), positions)
 
 
-@jax.jit(static_argnums=4)
+@compiled_with_static(4)
 def _further_rows(target: Target, positions: Array, sizes: Array, key: Array, per_chain: int) -> Array:
     """Counts of shape (sizes × chains × per_chain, rows). The sizes share their random numbers."""
     weights = target.weights(
@@ -157,7 +158,7 @@ def _entropies(scores: Array, log_likelihoods: Array) -> tuple[Array, Array]:
     return entropies, is_spread / jnp.sum(weights**2)
 
 
-@jax.jit(static_argnums=3)
+@compiled_with_static(3)
 def _curve(laplace: _Laplace, scores: Array, log_likelihoods: Array, count: int) -> Curve:
     chains, rungs = len(scores), _RUNGS[:count]
     columns = log_likelihoods.reshape(-1, log_likelihoods.shape[-1])[: scores.size].T.reshape(-1, *scores.shape)
@@ -181,7 +182,7 @@ def _curve(laplace: _Laplace, scores: Array, log_likelihoods: Array, count: int)
     return Curve(laplace, nearness[order], corrections[order])
 
 
-@jax.jit(static_argnums=1)
+@compiled_with_static(1)
 def _arrange(positions: Array, block: int) -> tuple[Array, Array, Array]:
     """The posterior's spread, the draws for Laplace's value, and all draws in blocks."""
     flat = positions.reshape(-1, positions.shape[-1])
@@ -203,7 +204,7 @@ def information_curve(target: Target, positions: Array, feature: Marginal, key: 
     )
 
 
-@jax.jit
+@compiled
 def _estimate(curve: Curve, m: Array, rows: Array, status: Array, has_density: Array) -> MonteCarloEstimate:
     replicates = jnp.moveaxis(jax.vmap(curve.replicates)(m.ravel()), 1, 0).reshape(-1, *m.shape)
     bias, variance = jackknife(replicates)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from darkmatter_jax.bayes.chains import Draws
 from darkmatter_jax.bayes.mode import Mode
 from darkmatter_jax.bayes.target import Target
+from darkmatter_jax.numerics.compilation import compiled_with_static
 from darkmatter_jax.numerics.status import Status, first_failure
 
 _CELLS = 128
@@ -19,8 +20,10 @@ _HEAVIEST_CELL = 0.06
 _EDGES = np.linspace(0, 1, _CELLS + 1)
 
 
-@jax.jit(static_argnums=(3, 4))
-def _integrate(target: Target, mode: Mode, key: Array, chains: int, draws: int) -> Draws:
+@compiled_with_static(3, 4)
+def integrate(target: Target, mode: Mode, key: Array, chains: int, draws: int) -> Draws:
+    """Exact, stratified draws. It fails if the tails hold mass without end, or the grid cannot resolve a peak."""
+
     def position(stretched: Array) -> Array:
         return mode.position + jnp.abs(mode.spread[0]) * jnp.sinh(stretched)[..., None]
 
@@ -57,8 +60,3 @@ def _integrate(target: Target, mode: Mode, key: Array, chains: int, draws: int) 
         (mode.status != Status.OK, mode.status), (improper | ~(masses.max() < _HEAVIEST_CELL), Status.NOT_MIXED)
     )
     return Draws(positions, jnp.ones(1), jnp.full(1, float(chains * draws)), jnp.zeros(()), jnp.int32(0), status)
-
-
-def integrate(target: Target, mode: Mode, key: Array, chains: int, draws: int) -> Draws:
-    """Exact, stratified draws. It fails if the tails hold mass without end, or the grid cannot resolve a peak."""
-    return _integrate(target, mode, key, chains, draws)

@@ -1,9 +1,8 @@
 """Sample the posterior of a moment function or of an exact likelihood."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,8 +14,8 @@ from darkmatter_jax.bayes.quadrature import integrate
 from darkmatter_jax.bayes.result import Posterior
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.covariance import Robust
-from darkmatter_jax.covariance.autoregression import fewest_rows
-from darkmatter_jax.estimators.likelihood import LogDensity, _one_per_row
+from darkmatter_jax.covariance.autoregression import Lags, require_lags
+from darkmatter_jax.estimators.likelihood import LogDensity, one_per_row
 from darkmatter_jax.estimators.problem import Bounds, Problem, pose, require_enough_moments
 from darkmatter_jax.inputs.checks import (
     listing,
@@ -29,25 +28,14 @@ from darkmatter_jax.inputs.checks import (
 )
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Model, Moments, require_model
-from darkmatter_jax.inputs.moments import Signature, require_finite_moments
+from darkmatter_jax.inputs.moments import require_finite_moments
 from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.numerics.compilation import compiled_with_static
 from darkmatter_jax.numerics.loops import without_derivative
 from darkmatter_jax.numerics.status import EstimationError, Status, has_failed, is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import arguments_read
 
-Lags = int | Literal["auto"]
 _MOST_NUMBERS = 10**8
-
-
-def require_lags(lags: Any, signature: Signature) -> Lags:
-    """The order of a filter that the sample is long enough for, or "auto"."""
-    if isinstance(lags, str):
-        require_choice("lags option", lags, ["auto"])
-        return "auto"
-    lags = require_count("lags", lags, 0)
-    least = fewest_rows(len(signature.moment_names), lags)
-    require(signature.rows >= least, f"A filter with {lags} lags needs {least} rows. Use fewer lags.")
-    return lags
 
 
 def pose_baseline(model: Model, start: Params, data: Any, bounds: Bounds, fixed: Any) -> tuple[Problem, Sample]:
@@ -104,7 +92,7 @@ def prepare(
     )
 
 
-@jax.jit(static_argnums=2)
+@compiled_with_static(2)
 def _assemble(target: Target, draws: Draws, note: str) -> Posterior:
     positions = nan_unless(draws.status == Status.OK, draws.positions)
     return Posterior(
@@ -184,7 +172,7 @@ def posterior(
     """
     require_choice("likelihood", likelihood, ("tilted", "exact"))
     require_key(key)
-    density = _one_per_row(moments) if likelihood == "exact" else None
+    density = one_per_row(moments) if likelihood == "exact" else None
     function: Any = moments if density is None else lambda p, d: {"log_density": density(p, d)}
     posed = (pose if require_flag("restrictions", restrictions) else pose_baseline)(
         function, start, data, bounds, fixed

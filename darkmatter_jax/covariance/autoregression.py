@@ -1,6 +1,6 @@
 """The autoregressive filter g_t − Σ Φ_j g_{t−j}, which makes serially correlated moments fit for a tilt."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -9,9 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.covariance.base import Robust
+from darkmatter_jax.inputs.checks import require, require_choice, require_count
+from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.size import require_entries
 from darkmatter_jax.numerics.linalg import whitener
 
+Lags = int | Literal["auto"]
 _MOST_AUTOMATIC_LAGS = 6
 
 
@@ -57,13 +60,24 @@ def fewest_rows(size: int, order: int) -> int:
     return (2 * size + 1) * order + size + 1
 
 
+def require_lags(lags: Any, signature: Signature) -> Lags:
+    """The order of a filter that the sample is long enough for, or "auto"."""
+    if isinstance(lags, str):
+        require_choice("lags option", lags, ["auto"])
+        return "auto"
+    lags = require_count("lags", lags, 0)
+    least = fewest_rows(len(signature.moment_names), lags)
+    require(signature.rows >= least, f"A filter with {lags} lags needs {least} rows. Use fewer lags.")
+    return lags
+
+
 def _nested_fits(past: Array, cross: Array, counts: np.ndarray) -> Array:
     """The least-squares coefficients on the first ``count`` regressors, for each count, from one factorisation."""
     white = whitener(past)
     return ((cross @ white.T) * (np.arange(len(past)) < counts[:, None, None])) @ white
 
 
-def fit_autoregression(series: Array, lags: int | Literal["auto"]) -> Autoregression:
+def fit_autoregression(series: Array, lags: Lags) -> Autoregression:
     """A full filter of a given order, or the order and form, diagonal or full, that BIC prefers."""
     size, rows = series.shape
     most = min(_MOST_AUTOMATIC_LAGS, int(rows ** (1 / 3)), (rows - size - 1) // 3) if lags == "auto" else lags

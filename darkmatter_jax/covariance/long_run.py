@@ -1,9 +1,7 @@
 """The long-run covariance of a matrix that the user brings."""
 
-import functools
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -11,10 +9,11 @@ from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, requir
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.inputs.checks import require_rows, suggests_keywords
 from darkmatter_jax.inputs.matrix import as_series, indexes_of, require_finite_matrix
+from darkmatter_jax.numerics.compilation import compiled_with_static
 from darkmatter_jax.numerics.status import Status, has_failed
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled_with_static(2)
 def _estimate(matrix: Array, covariance: Covariance, names: tuple[str, ...]) -> LongRunCovariance:
     return covariance.estimate(matrix.T, names)
 

@@ -13,6 +13,7 @@ from darkmatter_jax.inputs.checks import listing, require_level
 from darkmatter_jax.inputs.functions import Function, trace_function
 from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
 from darkmatter_jax.numerics.tails import student_critical_value
@@ -94,7 +95,7 @@ class Estimate(Printable):
         return Report("Delta method", [Table(["", "estimate", "s.e.", "95% low", "95% high"], rows)])
 
 
-@jax.jit(static_argnums=2)
+@compiled_with_static(2)
 def _estimate(function: Function, uncertainty: Uncertainty, signature: Signature) -> tuple[Estimate, Array]:
     values, jacobian = function.linearise(signature, uncertainty.values)
     status = first_failure(
@@ -122,7 +123,7 @@ def delta_method(function: Callable[[Params], Any], uncertainty: Uncertainty, si
     )
 
 
-@jax.jit
+@compiled
 def _wald(estimate: Estimate) -> HypothesisTest:
     white, uncertainty = whitener(estimate.cov), estimate._uncertainty
     status = first_failure(

@@ -93,7 +93,8 @@ class Mle(Estimator):
         )
 
 
-def _one_per_row(log_density: LogDensity) -> Callable[[Params, Any], Array]:
+def one_per_row(log_density: LogDensity) -> Callable[[Params, Any], Array]:
+    """The log-density, checked to give one value for each row."""
     if not callable(log_density):
         raise TypeError(f"`log_density` must be a function of (params, data), but is a {type(log_density).__name__}.")
 
@@ -130,7 +131,7 @@ def mle(
         covariance: ``"sandwich"``, which holds even if the density is wrong; ``"hessian"``; ``"opg"``; or a
             covariance object such as ``HAC()``, for a sandwich with correlated scores.
     """
-    density = _one_per_row(log_density)
+    density = one_per_row(log_density)
     problem, sample = pose(lambda p, d: {"log_density": density(p, d)}, start, data, bounds, fixed)
     if isinstance(covariance, str):
         require_choice("covariance", covariance, _KINDS)
@@ -147,7 +148,7 @@ def score(log_density: LogDensity, parameters: Any = None) -> Moments:
         log_density: As for ``mle``.
         parameters: The names of those to differentiate by. The default is every one that ``log_density`` reads.
     """
-    density = _one_per_row(log_density)
+    density = one_per_row(log_density)
 
     def moments(params: Params, data: Any) -> dict[str, Array]:
         layout, values = flatten(params)

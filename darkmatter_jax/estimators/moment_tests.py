@@ -21,6 +21,7 @@ from darkmatter_jax.inputs.moments import BoundMoments, Signature, bind, require
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.measure.information import explain_derivative, mean_jacobian, zero_mean_test
 from darkmatter_jax.measure.spectrum import compare, explain_comparison, information_roots
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE, whitener
 from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed
 
@@ -54,7 +55,7 @@ def k_statistic(moments: BoundMoments, covariance: Covariance) -> HypothesisTest
     return HypothesisTest.of("K", "the parameters have these values", statistic, size, df, status, inflation)
 
 
-_s_test, _k_test = jax.jit(s_statistic), jax.jit(k_statistic)
+_s_test, _k_test = compiled(s_statistic), compiled(k_statistic)
 
 
 def explain_test(status: Status, moments: BoundMoments, sample: Sample, covariance: Covariance) -> str:
@@ -98,7 +99,7 @@ def k_test(
     return _run_test(_k_test, bound, sample, covariance)
 
 
-@jax.jit(static_argnums=2)
+@compiled_with_static(2)
 def _c_test(fit: Fit, problem: Problem, roles: Signature) -> tuple[HypothesisTest, Array]:
     assert fit.covariance is not None
     assert fit.j_test is not None

@@ -77,7 +77,7 @@ def minimum(
     return implicit(solve, residual, (problem, extras, jax.lax.stop_gradient(start)))
 
 
-def _assign(values: Any, layout: Layout, name: Any, value: Any, what: str) -> Any:
+def assign(values: Any, layout: Layout, name: Any, value: Any, what: str) -> Any:
     """The flat values with one parameter's elements replaced."""
     positions, value = np.array(layout.positions([name])), as_real(value, what).reshape(-1)
     require(len(value) in (1, len(positions)), f"{what} has {len(value)} values. Give one, or {len(positions)}.")
@@ -104,7 +104,7 @@ def _limits(bounds: Bounds, layout: Layout) -> list[Any]:
             raise ValueError(f"The bounds of {name!r} must be a pair (low, high), with None for an open side.")
         for side, value in enumerate(pair):
             if value is not None:
-                limits[side] = _assign(limits[side], layout, name, value, f"A bound of {name!r}")
+                limits[side] = assign(limits[side], layout, name, value, f"A bound of {name!r}")
     return limits
 
 
@@ -115,7 +115,7 @@ def pose(moments: Moments, start: Params, data: Any, bounds: Bounds, fixed: Any)
     bound, sample = bind(moments, start, data, batched=batched, fixed=names)
     layout, values = bound.signature.layout, bound.values
     for name, value in held.items():
-        values = _assign(values, layout, name, value, f"The fixed value of {name!r}")
+        values = assign(values, layout, name, value, f"The fixed value of {name!r}")
     signature = bound.signature.with_nuisance(())
     require(len(signature.free) > 0, "Every parameter is fixed, so there is nothing to estimate. See dm.s_test.")
 

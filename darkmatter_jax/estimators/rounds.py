@@ -118,7 +118,9 @@ def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Arr
         )
 
     zero, none = jnp.int32(0), jnp.zeros(len(start), bool)
-    before = Rounds(start, start, Outcome(zero, none, none, jnp.zeros_like(start), zero), UNDECIDED, zero)
+    before = Rounds(
+        start, start, Outcome(zero, none, none, jnp.zeros_like(start), zero, jnp.diag(start)), UNDECIDED, zero
+    )
     state = _State(before, start, jnp.zeros_like(start), jnp.array(False))
     return lax.while_loop(
         lambda state: ~state.finished if steps is None else state.last.number < steps, advance, state

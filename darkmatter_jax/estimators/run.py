@@ -16,6 +16,7 @@ from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.moments import evaluate, require_finite_moments
 from darkmatter_jax.measure.information import explain_derivative, mean_jacobian
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE
 from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import EstimationError, Status, has_failed
@@ -92,7 +93,7 @@ def _fit(job: _Job, launch: Array | None) -> Fit:
     return eqx.tree_at(lambda fit: fit.status, fit, jnp.where(valid, fit.status, jnp.int32(Status.INVALID_INPUT)))
 
 
-_fit_one = jax.jit(_fit)
+_fit_one = compiled(_fit)
 
 
 def _explain(fit: Fit, estimator: Estimator, problem: Problem, sample: Sample) -> Exception:

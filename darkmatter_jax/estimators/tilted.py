@@ -1,21 +1,21 @@
 """Generalised empirical likelihood: estimators that reweight the sample until the moments hold."""
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from darkmatter_jax.covariance import Robust
-from darkmatter_jax.covariance.autoregression import Autoregression, fewest_rows, fit_autoregression
+from darkmatter_jax.covariance.autoregression import Autoregression, Lags, fit_autoregression, require_lags
 from darkmatter_jax.estimators.fit import Fit, finished, weighted_sensitivity
 from darkmatter_jax.estimators.problem import Bounds, Problem, minimum, pose, require_enough_moments
 from darkmatter_jax.estimators.rounds import run_rounds
 from darkmatter_jax.estimators.run import Estimator, run
 from darkmatter_jax.estimators.weighted import OVERIDENTIFICATION, Gmm, after_pilot
 from darkmatter_jax.hypothesis import HypothesisTest
-from darkmatter_jax.inputs.checks import require, require_choice, require_count, suggests_keywords
+from darkmatter_jax.inputs.checks import require_choice, suggests_keywords
 from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.linalg import is_definite, whitener
@@ -66,7 +66,7 @@ class Gel(Estimator):
     """ET, ETEL or EL with its options."""
 
     family: str = static()
-    lags: int | Literal["auto"] = static()
+    lags: Lags = static()
 
     def pilot(self) -> Estimator:
         return Gmm(Robust())
@@ -134,7 +134,7 @@ def gel(
     start: Params,
     data: Any,
     family: str = "etel",
-    lags: int | Literal["auto"] = "auto",
+    lags: Lags = "auto",
     *,
     bounds: Bounds = None,
     fixed: Any = None,
@@ -153,11 +153,4 @@ def gel(
     require_choice("family", family, _TITLES)
     problem, sample = pose(moments, start, data, bounds, fixed)
     require_enough_moments(problem)
-    signature = problem.moments.signature
-    if isinstance(lags, str):
-        require_choice("lags option", lags, ["auto"])
-    else:
-        lags = require_count("lags", lags, 0)
-        least = fewest_rows(len(signature.moment_names), lags)
-        require(signature.rows >= least, f"A filter with {lags} lags needs {least} rows. Use fewer lags.")
-    return run(Gel(family, lags), problem, sample, optimizer)
+    return run(Gel(family, require_lags(lags, problem.moments.signature)), problem, sample, optimizer)

@@ -1,9 +1,10 @@
 """Bind a moment function to its parameters and data, as one value that compiled code can take."""
 
+import copy
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -17,7 +18,9 @@ from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Model, Moments, as_blocks
 from darkmatter_jax.inputs.parameters import Layout, Params, element_names, flatten
 from darkmatter_jax.inputs.size import require_size
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.pytrees import pytree, static
+from darkmatter_jax.numerics.recognition import recognise
 from darkmatter_jax.numerics.status import is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
 
@@ -27,6 +30,9 @@ _ADVICE_ON_COLUMNS = (
     "before the call."
 )
 _ADVICE_ON_VALUES = "The function gets traced float64 values, which cannot set a shape: make one call for each shape."
+_Description = tuple[tuple[str, ...], int, int]
+_MOST_RECALLED, _MOST_RECALLED_BYTES = 128, 2**18
+_RECALLED: dict[Hashable, tuple[Program, tuple[int, ...], _Description]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +100,7 @@ class BoundMoments:
         return self._joined(free, lambda block: jnp.full(len(block), 1 / len(block)) @ block)
 
 
-@jax.jit
+@compiled
 def evaluate(moments: BoundMoments) -> Array:
     """The (k, n) moment matrix at the given parameters."""
     return moments(moments.point)
@@ -121,7 +127,7 @@ def _averaged(name: Any, shape: tuple[int, ...]) -> ValueError:
     )
 
 
-def _describe(parts: tuple[dict[Any, Any], ...], sample_rows: int, free: int = 0) -> tuple[tuple[str, ...], int, int]:
+def _describe(parts: tuple[dict[Any, Any], ...], sample_rows: int, free: int) -> _Description:
     """The moments' names, how many belong to the first part, and the number of rows."""
     shapes = [[_checked_block(name, block, sample_rows).shape for name, block in part.items()] for part in parts]
     counts = [sum(math.prod(shape[1:]) for shape in part) for part in shapes]
@@ -183,10 +189,50 @@ def _reads_column(moments: BoundMoments, matrix: Any, column: tuple[int, ...]) -
     return not np.array_equal(given(filled), given(blanked), equal_nan=True)
 
 
+def _trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple[Program, _Description]:
+    described = []
+
+    def blocks(leaves: list[Array], arrays: list[Array]) -> list[Array]:
+        arguments = layout.structure(leaves), sample.assemble(arrays)
+        parts = (
+            moments.parts(*arguments) if isinstance(moments, Model) else (as_blocks(moments(*arguments), "moments"),)
+        )
+        described.append(_describe(parts, sample.rows, free))
+        return [block for part in parts for block in part.values()]
+
+    program = call_with_advice(lambda: trace(blocks, layout.shapes, sample.shapes, sample.load), layout, sample)
+    return program, described[-1]
+
+
+def _recall_or_trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple[Program, _Description]:
+    """Tracing is most of the time of a small problem, so it is skipped if the result is sure to be the same."""
+    functions = (moments.baseline, moments.restrictions) if type(moments) is Model else moments
+    known = recognise(functions, layout.keys, sample.assemble([b"array %d" % at for at in range(len(sample.shapes))]))
+    if known is None:
+        return _trace(moments, layout, sample, free)
+    key = known, layout.shapes, tuple(sample.shapes), free
+    if (kept := _RECALLED.get(key)) is not None:
+        program, columns, described = kept
+        return Program(program.code, (*program.arrays, *map(sample.load, columns)), program.scalars), described
+
+    program, described = _trace(moments, layout, sample, free)
+    constants = program.arrays[: len(program.arrays) - len(sample.loaded)]
+    if not is_traced(constants) and sum(constant.nbytes for constant in constants) < _MOST_RECALLED_BYTES:
+        if len(_RECALLED) >= _MOST_RECALLED:
+            _RECALLED.clear()
+        # Copied, since the user may change in place an array that the function read.
+        _RECALLED[key] = (
+            Program(program.code, copy.deepcopy(constants), program.scalars),
+            tuple(sample.loaded),
+            described,
+        )
+    return program, described
+
+
 def bind(
     moments: Moments, params: Params, data: Any, *, batched: bool = False, fixed: Iterable[Any] = ()
 ) -> tuple[BoundMoments, Sample]:
-    """Trace a moment function or ``Model`` afresh, and check its parameters, its shape and the data it reads."""
+    """Trace a moment function or ``Model`` as it stands now, and check its parameters, its shape and the data it reads."""
     require_64_bit()
     if not callable(moments):
         raise TypeError(f"The moments must be a function of (params, data), but are a {type(moments).__name__}.")
@@ -198,17 +244,8 @@ def bind(
     known += layout.positions(fixed)
     free = tuple(sorted(set(range(len(layout.names))) - set(known)))
     require_size(free=len(free))
-    sample, described = Sample(data), []
-
-    def blocks(leaves: list[Array], arrays: list[Array]) -> list[Array]:
-        arguments = layout.structure(leaves), sample.assemble(arrays)
-        parts = (
-            moments.parts(*arguments) if isinstance(moments, Model) else (as_blocks(moments(*arguments), "moments"),)
-        )
-        described[:] = _describe(parts, sample.rows, len(free))
-        return [block for part in parts for block in part.values()]
-
-    program = call_with_advice(lambda: trace(blocks, layout.shapes, sample.shapes, sample.load), layout, sample)
+    sample = Sample(data)
+    program, described = _recall_or_trace(moments, layout, sample, len(free))
     signature = Signature(layout, free, (), *described).with_nuisance(nuisance)
     require_rows(signature.rows, len(signature.moment_names), least=len(signature.moment_names) + 1)
 

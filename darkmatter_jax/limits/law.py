@@ -1,6 +1,5 @@
 """The limit laws, as values with exact distribution functions and quick draws."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from darkmatter_jax.inputs.size import require_entries, require_size
 from darkmatter_jax.limits import inversion
 from darkmatter_jax.limits.draws import weighted_draws
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.status import is_traced, nan_unless
 from darkmatter_jax.report import Printable, Report, Table
 
@@ -47,7 +47,7 @@ def _block(shared: tuple[Array, Array, Array], index: Array) -> Array:
     return shift.reshape(-1, 1) + draws
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled_with_static(1, 2)
 def _join(blocks: Array, batch: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1)[:, : math.prod(shape)].reshape(batch + shape)
 
@@ -138,14 +138,14 @@ def _at_least_one(values: Array) -> Array:
     return nan_unless((values >= 1 - _ROUNDING) & (values < np.inf), jnp.where(values < 1, 1.0, values))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled_with_static(1, 2)
 def _scalar_law(rho: Array, scale: float, name: str) -> Law:
     rho = _at_least_one(rho)
     weight = (rho - 1) / rho
     return Law(scale * (jnp.log(rho) - weight), scale * weight[..., None], name)
 
 
-@jax.jit
+@compiled
 def _overfitting_law(eigenvalues: Array) -> Law:
     eigenvalues = _at_least_one(jnp.atleast_1d(eigenvalues))
     return Law(eigenvalues.sum(axis=-1), eigenvalues - 1, "overfitting (the rise in J over the baseline posterior)")

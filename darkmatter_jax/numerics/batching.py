@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.status import is_traced
 
 T = TypeVar("T")
@@ -78,10 +79,8 @@ def _map_shared(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, ch
     return map_in_chunks(jax.checkpoint(functools.partial(function, shared), prevent_cse=False), lanes, chunk)
 
 
-_run = jax.jit(_map_shared, static_argnums=(0, 3))
-# Host threads already fill the cores, so XLA's splitting of each operation among them would only add waiting.
-ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
-_run_on_one_core = jax.jit(_map_shared, static_argnums=(0, 3), compiler_options=ONE_CORE)
+_run = compiled(_map_shared, static=(0, 3))
+_run_on_one_core = compiled(_map_shared, static=(0, 3), one_core=True)
 
 
 def cores() -> int:

@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     culprits: Array  # the parameters that are not identified or that run away
     deviation: Array  # each parameter's standard deviation in one observation
     evaluations: Array
+    spread: Array  # F, with F F' the inverse of the curvature, made positive
 
 
 class _History(NamedTuple):
@@ -60,6 +61,7 @@ class _History(NamedTuple):
     flat: Array
     on_bound: Array
     was_identified: Array
+    spread: Array
 
 
 def _standard_basis(local: Local, free: Array) -> tuple[Array, Array, Array]:
@@ -142,9 +144,8 @@ def _propose(local: Local, point: Array, history: _History, low: Array, high: Ar
         (growth.max() >= 15, Status.NO_CONVERGENCE),
         (True, SEARCHING),
     )
-    history = _History(
-        point, growth, origin, farthest, least, deviation, flat, on_bound, history.was_identified | ~flat.any()
-    )
+    identified, spread = history.was_identified | ~flat.any(), directions * magnitudes**-0.5
+    history = _History(point, growth, origin, farthest, least, deviation, flat, on_bound, identified, spread)
     slope = gradient @ step
     # So close to a minimum, rounding error in the objective can outweigh the decrease.
     slack = jnp.where(jnp.all(size <= 1e-3 * deviation + floor) & ~saddle, 100 * jnp.abs(slope), 0)
@@ -162,7 +163,9 @@ def descend(objective: Callable[[Array], Local], start: Array, low: Array, high:
 
     none, unknown = jnp.zeros(len(start), bool), jnp.full(len(start), jnp.inf)
     never = jnp.zeros(len(start), jnp.int32)
-    history = _History(start, never, jnp.abs(start), 0.0 * never, unknown, unknown, none, none, jnp.array(False))
+    history = _History(
+        start, never, jnp.abs(start), 0.0 * never, unknown, unknown, none, none, jnp.array(False), jnp.diag(unknown)
+    )
     point, last, evaluations = minimize(propose, start, history, _MAX_EVALUATIONS, clip)
 
     history, solved = last.notes, last.status == Status.OK
@@ -178,7 +181,7 @@ def descend(objective: Callable[[Array], Local], start: Array, low: Array, high:
     point = jnp.where(solved, clip(point + last.step), point)
     # A minimum can lie on a bound with a zero gradient, as a variance written as a square does.
     on_bound = history.on_bound | (solved & (jnp.minimum(point - low, high - point) <= 1e-9 * history.deviation))
-    return point, Outcome(status, on_bound, culprits, history.deviation, evaluations)
+    return point, Outcome(status, on_bound, culprits, history.deviation, evaluations, history.spread)
 
 
 def stationarity(gradient: Array, point: Array, on_bound: Array, low: Array, high: Array) -> Array:

@@ -21,13 +21,66 @@ from darkmatter_jax.numerics.status import is_traced
 _MOST_VALUES = 500
 _MOST_BYTES = 2**13
 _PURE_PACKAGES = ("jax", "math", "darkmatter_jax")
+_IMPURE = ("load", "fromfile", "config", "debug")
 _PURE_BUILTINS = frozenset(
-    "abs all any bool dict enumerate float int isinstance len list map max min pow range reversed round slice sorted "
-    "str sum tuple zip".split()
+    [
+        "abs",
+        "all",
+        "any",
+        "bool",
+        "dict",
+        "enumerate",
+        "float",
+        "int",
+        "isinstance",
+        "len",
+        "list",
+        "map",
+        "max",
+        "min",
+        "pow",
+        "range",
+        "reversed",
+        "round",
+        "slice",
+        "sorted",
+        "str",
+        "sum",
+        "tuple",
+        "zip",
+    ]
 )
 _PURE_NUMPY = frozenset(
-    "arange array asarray column_stack concatenate diag dot e eye float64 full inf linspace mean nan newaxis ones outer "
-    "pi reshape shape size stack std sum var where zeros".split()
+    [
+        "arange",
+        "array",
+        "asarray",
+        "column_stack",
+        "concatenate",
+        "diag",
+        "dot",
+        "e",
+        "eye",
+        "float64",
+        "full",
+        "inf",
+        "linspace",
+        "mean",
+        "nan",
+        "newaxis",
+        "ones",
+        "outer",
+        "pi",
+        "reshape",
+        "shape",
+        "size",
+        "stack",
+        "std",
+        "sum",
+        "var",
+        "where",
+        "zeros",
+    ]
 )
 
 
@@ -41,7 +94,7 @@ def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]] | Non
     steps = list(dis.get_instructions(code))
     inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     forbidden = ("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "LOAD_NAME", "LOAD_BUILD_CLASS")
-    hidden = any(name.startswith("__") and name != "__array_namespace__" for name in code.co_names)
+    hidden = any(name in _IMPURE or (name[:2] == "__" and name != "__array_namespace__") for name in code.co_names)
     if hidden or None in inner or any(step.opname in forbidden for step in steps):
         return None
     read = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 
-@jax.jit
+
+@compiled
 def chi2_tail(statistic: Array, df: float) -> Array:
     """P(χ²(df) > statistic)."""
     return special.gammaincc(df / 2, statistic / 2)
@@ -30,7 +32,7 @@ def _incomplete_beta_jvp(b: float, primals: tuple[Array, Array], tangents: tuple
     return _incomplete_beta(a, b, x), by_shape * da + density * dx
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled_with_static(1)
 def hotelling_tail(statistic: Array, df: int, covariance_df: Array) -> Array:
     """The tail of a quadratic form T whose covariance has ν degrees of freedom: T(ν−q+1)/(νq) ~ F(q, ν−q+1)."""
     exact = jnp.isinf(covariance_df)
@@ -39,7 +41,7 @@ def hotelling_tail(statistic: Array, df: int, covariance_df: Array) -> Array:
     return jnp.where(exact, chi2_tail(statistic, df), jnp.where(nu > df - 1, tail, jnp.nan))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled_with_static(1)
 def noncentral_chi2_tail(threshold: Array, df: int, noncentrality: Array) -> Array:
     """P(χ²(df, noncentrality) > threshold), for a threshold in the body of the central law or its 1e-12 tail."""
     # The law is a Poisson mixture of central ones, and later terms lie wholly above such a threshold.
@@ -49,7 +51,7 @@ def noncentral_chi2_tail(threshold: Array, df: int, noncentrality: Array) -> Arr
     return 1 - jnp.sum(weights * special.gammainc(df / 2 + terms, threshold[..., None] / 2), axis=-1)
 
 
-@jax.jit
+@compiled
 def student_critical_value(level: Array, df: Array) -> Array:
     """The c with P(|t(df)| ≤ c) = level."""
 

@@ -6,95 +6,21 @@ numbers that it read become arguments: a changed value is seen, and neither it n
 """
 
 import functools
-import hashlib
 import itertools
-import os
-import re
-import weakref
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun, subjaxprs
 
-from darkmatter_jax.numerics.pytrees import content, pytree, static
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.numerics.fingerprints import Fingerprinter, is_real_literal
+from darkmatter_jax.numerics.pytrees import pytree, static
 
 # JAX remembers the trace of a loop body, a branch or a jitted function, unless this context has a new value.
 _epoch, _epochs = jax.make_user_context(0), itertools.count(1)
-_JAX_FOLDER, _OUR_FOLDER = (str(folder) + os.sep for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
-_REMEMBERED = ("jit", "scan", "while", "cond", "checkpoint", "remat2")
-_nested_fingerprints: weakref.WeakKeyDictionary[Any, tuple[Hashable, frozenset[str]]] = weakref.WeakKeyDictionary()
-
-
-def _is_real_literal(atom: Any) -> bool:
-    return isinstance(atom, Literal) and atom.aval.shape == () and atom.aval.dtype == np.float64  # pyright: ignore
-
-
-def _digest(value: Any) -> Hashable:
-    return id(value) if is_traced(value) else hashlib.blake2b(content(value)).digest()
-
-
-def _origin(equation: Any) -> str:
-    """Whose code a ``jit`` step runs: "jax", "ours" if it reads nothing but its arguments, or else "user"."""
-    if equation.primitive.name != "jit":
-        return "user"
-    source = equation.params["jaxpr"].jaxpr.debug_info
-    path = source.func_filename or ""
-    # A public function of this package is jitted only by the user, and it calls the user's code.
-    is_core = re.match("_[a-z]", source.func_name) or path.startswith(_OUR_FOLDER + "numerics")
-    return "jax" if path.startswith(_JAX_FOLDER) else "ours" if path.startswith(_OUR_FOLDER) and is_core else "user"
-
-
-class _Fingerprinter:
-    """Builds keys that are equal for two traces only if they do the same operations."""
-
-    def __init__(self) -> None:
-        self.features: set[str] = set()
-
-    def of_jaxpr(self, jaxpr: Any, inputs: Sequence[Any], *, with_numbers: bool = True) -> Hashable:
-        numbers = {variable: index for index, variable in enumerate(inputs)}
-
-        def of_atom(atom: Any) -> Hashable:
-            if not isinstance(atom, Literal):
-                return numbers.get(atom, atom.aval)
-            return atom.aval, _digest(atom.val) if with_numbers or not _is_real_literal(atom) else None
-
-        steps = []
-        for equation in jaxpr.eqns:
-            options, name = equation.params, equation.primitive.name
-            origin = _origin(equation)
-            trusted = origin == "ours" and "remembered" not in self.features
-            if name in _REMEMBERED and origin == "user":
-                self.features.add("remembered")
-            if name in ("custom_jvp_call", "custom_vjp_call", "pure_callback", "io_callback"):
-                self.features.add(name)
-            if name in ("custom_jvp_call", "custom_vjp_call"):
-                options = {"call_jaxpr": options["call_jaxpr"]}
-            steps.append((equation.primitive, *map(of_atom, equation.invars), *map(self.of_option, options.items())))
-            if trusted:
-                self.features.discard("remembered")
-            for variable in equation.outvars:
-                numbers[variable] = len(numbers)
-        return tuple(variable.aval for variable in inputs), tuple(steps), tuple(map(of_atom, jaxpr.outvars))
-
-    def of_option(self, option: Any) -> Hashable:
-        if isinstance(option, tuple | list):
-            return tuple(map(self.of_option, option))
-        if not isinstance(option, ClosedJaxpr | Jaxpr):
-            return option if isinstance(option, Hashable) else id(option)
-        if option not in _nested_fingerprints:
-            nested, jaxpr = _Fingerprinter(), getattr(option, "jaxpr", option)
-            key = nested.of_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
-            constants = tuple(map(_digest, getattr(option, "consts", ())))
-            _nested_fingerprints[option] = (key, constants), frozenset(nested.features)
-        key, features = _nested_fingerprints[option]
-        self.features |= features
-        return key
 
 
 def _needed_variables(jaxpr: Any, outputs: Sequence[Any]) -> dict[Any, None]:
@@ -129,7 +55,7 @@ class _Code:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Code) and self._key == other._key
+        return other is self or (isinstance(other, _Code) and self._key == other._key)
 
     @property
     def outputs(self) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
@@ -144,7 +70,7 @@ class _Code:
     @property
     def calls_python(self) -> bool:
         """Whether some result comes from Python code at run time, which no trace can see into."""
-        fingerprinter = _Fingerprinter()
+        fingerprinter = Fingerprinter()
         fingerprinter.of_jaxpr(self._jaxpr, self._inputs)
         return not fingerprinter.features.isdisjoint({"pure_callback", "io_callback"})
 
@@ -152,7 +78,7 @@ class _Code:
         jaxpr, lifted = self._jaxpr, []
 
         def lift(atom: Any) -> Any:
-            if not _is_real_literal(atom):
+            if not is_real_literal(atom):
                 return atom
             lifted.append(Var(atom.aval))
             return lifted[-1]
@@ -190,7 +116,7 @@ def _derivative_key(code: _Code, inputs: Sequence[Any], count: int, scalars: np.
         return jax.jvp(lambda *head: code.run([*head, *values[count:]], scalars), values[:count], values[:count])
 
     shapes = [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in inputs]
-    return _Fingerprinter().of_option(jax.make_jaxpr(derivative)(shapes, scalars))
+    return Fingerprinter().of_option(jax.make_jaxpr(derivative)(shapes, scalars))
 
 
 def trace(
@@ -210,7 +136,7 @@ def trace(
     def traced() -> tuple[Any, list[Any], Hashable, set[str]]:
         # The new lambda defeats JAX's cache of the outer trace.
         closed = jax.make_jaxpr(lambda arguments, data: function(arguments, data))(*shapes)
-        jaxpr, fingerprinter = closed.jaxpr, _Fingerprinter()
+        jaxpr, fingerprinter = closed.jaxpr, Fingerprinter()
         columns = set(jaxpr.invars[count:])
         data = [variable for variable in _needed_variables(jaxpr, jaxpr.outvars) if variable in columns]
         inputs = [*jaxpr.invars[:count], *jaxpr.constvars, *data]
@@ -224,7 +150,7 @@ def trace(
 
     jaxpr = closed.jaxpr
     atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
-    scalars = np.array([atom.val for atom in atoms if _is_real_literal(atom)], dtype=float)  # pyright: ignore
+    scalars = np.array([atom.val for atom in atoms if is_real_literal(atom)], dtype=float)  # pyright: ignore
     if differentiable and "custom_vjp_call" in features:
         raise TypeError(
             "The function uses jax.custom_vjp, perhaps through odeint, which has no forward derivative. "

@@ -19,7 +19,8 @@ from jax import Array, lax
 
 from darkmatter_jax.inputs.moments import call_with_advice
 from darkmatter_jax.inputs.parameters import Layout
-from darkmatter_jax.numerics.batching import ONE_CORE, chunk_size
+from darkmatter_jax.numerics.batching import chunk_size
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.pytrees import content
 from darkmatter_jax.numerics.tracing import Program, trace
 from darkmatter_jax.report import Printable
@@ -58,8 +59,7 @@ def _lanes(
     return lax.fori_loop(0, (count + width - 1) // width, advance, empty)
 
 
-_on_cpu = jax.jit(_lanes, static_argnums=(6, 7), compiler_options=ONE_CORE)
-_on_accelerator = jax.jit(_lanes, static_argnums=(6, 7))
+_run_lanes = compiled(_lanes, static=(6, 7), one_core=True)
 
 
 def _sha256(*parts: Any) -> str:
@@ -138,6 +138,5 @@ class Kernel:
         began = time.perf_counter()
         if device not in self._placed:
             self._placed[device] = jax.device_put((self.program, self.key, self.grid, self.common), device)
-        compiled = _on_cpu if device.platform == "cpu" else _on_accelerator
-        outputs = compiled(*self._placed[device], start, stop - start, self.width, self.capacity)
+        outputs = _run_lanes(*self._placed[device], start, stop - start, self.width, self.capacity)
         return [np.asarray(output)[: stop - start] for output in outputs], time.perf_counter() - began

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from darkmatter_jax.inputs.checks import (
     require_key,
     suggests_keywords,
 )
+from darkmatter_jax.numerics.loops import progress_bar
 from darkmatter_jax.numerics.pytrees import is_key
 from darkmatter_jax.numerics.status import is_traced
 from darkmatter_jax.sweeps.checkpoint import Checkpoint
@@ -31,7 +31,7 @@ _MOST = 2**32
 
 
 def _allocate(outputs: Sequence[tuple[Sequence[int], Any]], lanes: int) -> list[np.ndarray]:
-    import psutil  # slow to import, like tqdm below
+    import psutil  # slow to import
 
     needed = lanes * sum(np.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in outputs)
     if needed > (available := psutil.virtual_memory().available):
@@ -71,21 +71,6 @@ def _result(arrays: list[np.ndarray], layout: Any, structure: Any, grid: Grid, r
     tidy = build(layout)
     values = tidy if structure is None else jax.tree.unflatten(structure, leaves[: structure.num_leaves])
     return Sweep(values, tidy, grid, replications)
-
-
-def _progress_bar(total: int, done: int) -> Any:
-    from tqdm import tqdm
-
-    # Given None, tqdm shows only on a terminal.
-    return tqdm(
-        total=total,
-        initial=done,
-        unit="run",
-        unit_scale=True,
-        delay=1,
-        leave=False,
-        disable=False if "ipykernel" in sys.modules else None,
-    )
 
 
 @suggests_keywords
@@ -145,7 +130,7 @@ def sweep(
 
     with (
         workers(kernel, executor, recipe) as pool,
-        _progress_bar(lanes, lanes - sum(stop - start for start, stop in gaps)) as bar,
+        progress_bar(lanes, "run", done=lanes - sum(stop - start for start, stop in gaps)) as bar,
         contextlib.closing(completed(pool, gaps, kernel, chunk_size)) as tasks,
     ):
         for start, stop, outputs in tasks:

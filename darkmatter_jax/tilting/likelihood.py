@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 from jax import Array
 
 from darkmatter_jax.inputs.checks import suggests_keywords
@@ -10,6 +9,7 @@ from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.moments import BoundMoments, bind, require_finite_moments
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.tilting.matrices import explain, first_unanswered
 from darkmatter_jax.tilting.solver import Solution, Tilt, solve
 
@@ -19,7 +19,7 @@ def _solve_at(moments: BoundMoments, values: Array) -> Solution:
     return solve(moments(moments.point).T)
 
 
-_solve_at_one = jax.jit(_solve_at)
+_solve_at_one = compiled(_solve_at)
 
 
 @suggests_keywords

@@ -12,6 +12,7 @@ from darkmatter_jax.covariance.base import explain_redundant
 from darkmatter_jax.inputs.checks import require_rows
 from darkmatter_jax.inputs.matrix import as_matrix, require_finite_matrix
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.status import EstimationError, Status, is_traced
 from darkmatter_jax.tilting.solver import Solution, Tilt, solve
 
@@ -20,7 +21,7 @@ def _solve_matrix(_: None, matrix: Array) -> Solution:
     return solve(matrix)
 
 
-_solve_one = jax.jit(_solve_matrix)
+_solve_one = compiled(_solve_matrix)
 
 
 def first_unanswered(result: Tilt) -> tuple[int, ...] | None:

@@ -1,0 +1,41 @@
+"""``jax.jit`` for this package's cores, with the compiler options that suit them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+Core = TypeVar("Core", bound=Callable[..., Any])
+
+_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    # The older code generator compiles our many small operations a third sooner. Later versions of JAX lack it.
+    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
+_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
+CORES: set[tuple[str, str]] = set()
+"""The file and name of each compiled function. The tracer may trust what JAX remembers of these."""
+
+
+def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bool = False) -> Core:
+    """Jit a function that reads nothing but its arguments.
+
+    Options can be given only to the outermost ``jit``, so under a caller's transformation there are none.
+    """
+    CORES.add((function.__code__.co_filename, function.__name__))
+    nested = jax.jit(function, static_argnums=static)
+    outermost = jax.jit(function, static_argnums=static, compiler_options=_OPTIONS | (_ONE_CORE if one_core else {}))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return (outermost if get_opaque_trace_state() == _OUTSIDE_TRANSFORMATIONS else nested)(*arguments)
+
+    return cast(Core, call)
+
+
+def compiled_with_static(*positions: int) -> Callable[[Core], Core]:
+    """The decorator ``compiled``, for a function whose arguments at these positions set shapes or options."""
+    return functools.partial(compiled, static=positions)
