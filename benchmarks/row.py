@@ -1,0 +1,118 @@
+"""Measure one row: a case at one size through one interface. The answers are checked before anything is raced."""
+
+from timing import seconds  # isort: skip
+
+import footprint
+import jax
+import numpy as np
+from case import REFERENCE, Absent, Timed
+from interfaces import IN_A_CHILD, INTERFACES
+
+_SECONDS_EACH = 0.3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 101
+
+
+def _error(found, expected):
+    """The largest error in any array, relative to that array's largest element. It is infinite for NaN."""
+    found, expected = ([np.ravel(leaf) for leaf in jax.tree.leaves(tree)] for tree in (found, expected))
+    if [len(leaf) for leaf in found] != [len(leaf) for leaf in expected]:
+        return np.inf
+    errors = [np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in zip(found, expected, strict=True)]
+    return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+
+
+def _mismatches(case, samples, answers, expected):
+    """Compare every one of our answers with each peer's for the same sample."""
+    found = [case.digest(answer) for answer in answers]
+    expected = {name: [case.digest(answer) for answer in theirs] for name, theirs in expected.items()}
+    if case.truth is not None:
+        expected["the known answer"] = [case.truth(sample) for sample in samples]
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found)):
+        yield "our answer is not finite"
+        return
+    for name, theirs in expected.items():
+        error = max(_error(ours, theirs[lane % len(samples)]) for lane, ours in enumerate(found))
+        if error > (tolerance := case.tolerance_for(name, samples[0])):
+            yield f"differs from {name} by {error:.1e}, beyond {tolerance:.1e}"
+
+
+def _ask(peers, samples):
+    """Each peer's answers, the seconds of those that time themselves, and why the others are absent."""
+    answers, own_times, absent = {}, {}, {}
+    for name, peer in peers.items():
+        try:
+            replies = [peer(sample) for sample in samples]
+        except (Absent, ModuleNotFoundError) as reason:
+            absent[name] = str(reason)
+            continue
+        if isinstance(replies[0], Timed):
+            own_times[name], replies = sum(reply.seconds for reply in replies), [reply.answer for reply in replies]
+        answers[name] = replies
+    return answers, own_times, absent
+
+
+def _race(runs):
+    """The median seconds of each warm run. They take turns, so that a slow spell of the machine falls on all."""
+    times = {name: [] for name in runs}
+    for _ in range(_MOST_ROUNDS):
+        for name, taken in times.items():
+            # A run of many seconds is steady enough to time once.
+            if sum(taken) < _SECONDS_EACH * (10 if len(taken) < _FEWEST_ROUNDS else 1):
+                taken.append(seconds(runs[name])[0])
+    return {name: float(np.median(taken)) for name, taken in times.items()}
+
+
+def _first_call(call, interface):
+    """Our first call's figures and answers. No peer has been imported yet, so the memory is ours alone."""
+    first, output = seconds(call.run)
+    in_a_child = interface in IN_A_CHILD
+    figures = {
+        "first_seconds": first,
+        "process_mb": footprint.child_peak() if in_a_child else footprint.process_peak(),
+        "call_mb": None if in_a_child else footprint.call_peak(call.run),
+        "device_mb": None if in_a_child else footprint.device_peak(),
+        "result_mb": sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(output)) / 1e6,
+    }
+    return figures, call.answers(jax.device_get(output))
+
+
+def heading(case, size, interface):
+    """What a row holds even if it fails."""
+    return {"case": case.name, "size": size, "shape": dict(case.sizes[size]), "interface": interface}
+
+
+def measure(case, size, interface):
+    """The row, as plain values. First-call time and memory are its own only in a new process."""
+    rng = np.random.default_rng(0)
+    call = INTERFACES[interface](case, lambda: case.data(rng, **case.sizes[size]))
+    figures, answers = _first_call(call, interface)
+    expected, times, absent = _ask(case.peers, call.samples)
+    row = heading(case, size, interface) | {"absent": absent, "checked": bool(expected or case.truth)}
+    if mismatches := list(_mismatches(case, call.samples, answers, expected)):
+        return row | {"failure": "; ".join(mismatches)}
+
+    def over_samples(peer):
+        return lambda: [peer(sample) for sample in call.samples]
+
+    times |= _race({None: call.run} | {name: over_samples(case.peers[name]) for name in expected if name not in times})
+    rates = {
+        name: float(sum(map(case.work, done))) / times[name] for name, done in (expected | {None: answers}).items()
+    }
+    warm, rate = times[None], rates.pop(None)
+    ratios = {name: rate / theirs for name, theirs in rates.items()}
+    # The reference is the yardstick only where no other package does the work.
+    against = min(ratios, key=lambda name: (name == REFERENCE, ratios[name]), default=None)
+    return {
+        **row,
+        **figures,
+        "failure": None,
+        "lanes": len(answers),
+        "warm_seconds": warm,
+        "compile_seconds": max(figures["first_seconds"] - warm, 0.0),
+        "rate": rate,
+        "unit": case.unit,
+        "ratios": ratios,
+        "against": against,
+        "ratio": ratios.get(against),
+        "target": case.target(size, interface) if ratios else None,
+    }
