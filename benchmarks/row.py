@@ -1,14 +1,18 @@
 """Measure one row: a case at one size through one interface. The answers are checked before anything is raced."""
 
+from contextlib import nullcontext
+from functools import partial
+
 from timing import seconds  # isort: skip
 
+import blas
 import footprint
 import jax
 import numpy as np
 from case import REFERENCE, Absent, Timed
 from interfaces import IN_A_CHILD, INTERFACES
 
-_SECONDS_EACH = 0.3
+_SECONDS_EACH, _LONG_SECONDS = 0.2, 0.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 101
 
 
@@ -41,7 +45,8 @@ def _ask(peers, samples):
     answers, own_times, absent = {}, {}, {}
     for name, peer in peers.items():
         try:
-            replies = [peer(sample) for sample in samples]
+            with blas.one_thread():
+                replies = [peer(sample) for sample in samples]
         except (Absent, ModuleNotFoundError) as reason:
             absent[name] = str(reason)
             continue
@@ -51,15 +56,27 @@ def _ask(peers, samples):
     return answers, own_times, absent
 
 
-def _race(runs):
-    """The median seconds of each warm run. They take turns, so that a slow spell of the machine falls on all."""
-    times = {name: [] for name in runs}
+def _race(ours, peers, samples):
+    """The median warm seconds of our run, under the name None, and of each peer at its better number of threads."""
+
+    def time_peer(peer, threads):
+        with threads():
+            return seconds(lambda: [peer(sample) for sample in samples])[0]
+
+    timers = [(None, lambda: seconds(ours)[0], [])] + [
+        (name, partial(time_peer, peer, threads), [])
+        for name, peer in peers.items()
+        for threads in (nullcontext, blas.one_thread)
+    ]
+    # They take turns, so that a slow spell of the machine falls on all. A long run is steady enough to time once.
     for _ in range(_MOST_ROUNDS):
-        for name, taken in times.items():
-            # A run of many seconds is steady enough to time once.
-            if sum(taken) < _SECONDS_EACH * (10 if len(taken) < _FEWEST_ROUNDS else 1):
-                taken.append(seconds(runs[name])[0])
-    return {name: float(np.median(taken)) for name, taken in times.items()}
+        for _, timer, taken in timers:
+            if sum(taken) < (_LONG_SECONDS if len(taken) < _FEWEST_ROUNDS else _SECONDS_EACH):
+                taken.append(timer())
+    best = {}
+    for name, _, taken in timers:
+        best[name] = min(best.get(name, np.inf), float(np.median(taken)))
+    return best
 
 
 def _first_call(call, interface):
@@ -91,10 +108,7 @@ def measure(case, size, interface):
     if mismatches := list(_mismatches(case, call.samples, answers, expected)):
         return row | {"failure": "; ".join(mismatches)}
 
-    def over_samples(peer):
-        return lambda: [peer(sample) for sample in call.samples]
-
-    times |= _race({None: call.run} | {name: over_samples(case.peers[name]) for name in expected if name not in times})
+    times |= _race(call.run, {name: case.peers[name] for name in expected if name not in times}, call.samples)
     rates = {
         name: float(sum(map(case.work, done))) / times[name] for name, done in (expected | {None: answers}).items()
     }

@@ -84,7 +84,8 @@ def markdown(results):
         ),
         *_section(
             "Speed, worst first",
-            "Warm, against the fastest peer, or else the reference. The gap is the speed-up still needed to reach the "
+            "Warm, against the fastest peer, or else the reference, on one BLAS thread or on all, whichever is faster. "
+            "The gap is the speed-up still needed to reach the "
             "target, or parity where there is none.",
             [_speed(row) for row in ranked(rows)],
         ),

@@ -43,6 +43,7 @@ def test_a_wrong_answer_fails_and_an_absent_peer_is_listed(run, monkeypatch, tmp
     monkeypatch.setitem(run.CASES, case.name, dataclasses.replace(case, ours=lambda d: twin(d) + error, peers=peers))
     monkeypatch.setattr(run, "isolated", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(run.setting, "versions", lambda: {"jax": "any"})
+    monkeypatch.setitem(sys.modules, "plot", mock.Mock())
     assert run.main([*SMALLEST, "--out", str(tmp_path)]) == 1
     (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert row["failure"].startswith("our answer is not finite" if np.isnan(error) else "differs from reference")

@@ -109,6 +109,7 @@ CASES = [
         # It drops lags whose weight is below 1e-7.
         looser={"R sandwich": 1e-5},
         interfaces=("direct", "jit"),
+        quick={},
     ),
     DEFAULT := Case(
         "long_run_covariance/default",
