@@ -232,7 +232,7 @@ def _recall_or_trace(moments: Moments, layout: Layout, sample: Sample, free: int
 def bind(
     moments: Moments, params: Params, data: Any, *, batched: bool = False, fixed: Iterable[Any] = ()
 ) -> tuple[BoundMoments, Sample]:
-    """Trace a moment function or ``Model`` as it stands now, and check its parameters, its shape and the data it reads."""
+    """Trace a moment function or ``Model`` as it is now, and check its parameters, shape and the data it reads."""
     require_64_bit()
     if not callable(moments):
         raise TypeError(f"The moments must be a function of (params, data), but are a {type(moments).__name__}.")

@@ -90,7 +90,7 @@ class _Unknown(Exception):
 
 @functools.lru_cache(maxsize=1024)
 def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]] | None:
-    """The globals that code reads and every name that it uses, or None if it imports, assigns outside or introspects."""
+    """The globals that code reads and every name that it uses, or None if it may reach anything else."""
     steps = list(dis.get_instructions(code))
     inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     forbidden = ("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "LOAD_NAME", "LOAD_BUILD_CLASS")
