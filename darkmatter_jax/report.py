@@ -52,10 +52,11 @@ class Report(NamedTuple):
         parts = (part.render("html") if isinstance(part, Table) else _tag("p", part) for part in self.parts)
         return "\n".join([_tag("h4", self.title), *parts])
 
-    def latex(self) -> str:
+    def latex(self, notes: bool = True) -> str:
         parts = (
             part.render("latex_raw", _escape) if isinstance(part, Table) else f"{{\\footnotesize {_escape(part)}\\par}}"
             for part in self.parts
+            if notes or isinstance(part, Table)
         )
         return "\n\n".join(parts)
 
@@ -108,11 +109,11 @@ class Printable(eqx.Module):
         """The half-widths of any confidence intervals, laid out like the estimates in ``tidy``."""
         return {}
 
-    def to_latex(self) -> str:
-        """The report's tables and notes as LaTeX, to go inside a ``table`` environment. No package is needed."""
+    def to_latex(self, *, notes: bool = True) -> str:
+        """The report's tables, and its ``notes``, as LaTeX for a ``table`` environment. No package is needed."""
         if not self._is_single():
             raise ValueError("This is a batch of results. Select one with jax.tree.map(lambda leaf: leaf[i], results).")
-        return jax.device_get(self).report().latex()
+        return jax.device_get(self).report().latex(notes)
 
     def _scalar(self) -> Any:
         """A field that has no axes unless the result is a batch."""

@@ -51,7 +51,7 @@ def test_mutual_information_for_a_skewed_feature_of_several_parameters(skewed):
 def test_divergence_near_and_far_in_the_tail(skewed, counts):
     full = stats.beta(counts[0] + counts[1] + 2, counts[2] + counts[3] + 2)
     exact = full.expect(lambda x: full.logpdf(x) - stats.beta(4, 40).logpdf(x))
-    result = dm.kl_divergence(dirichlet(counts), skewed, first_two)
+    result = dm.kl_divergence(full=dirichlet(counts), baseline=skewed, feature=first_two)
     assert abs(result.value - exact) < 4 * result.se + 0.005 * exact < 0.1 * (1 + exact)
 
 
@@ -81,6 +81,7 @@ def test_effective_sample_solves_its_definition_on_skewed_data(rng):
     assert_allclose(reference.bayes.mutual_information(baseline, weights, int(result.extra), rng), kl, atol=0.03)
     assert result.ratio == (120 + result.extra) / 120
     assert "more rows" in str(result)
+    assert_allclose(dm.kl_divergence(full=result.full, baseline=result.baseline).value, result.kl, atol=0.01)
 
 
 def test_a_very_fragile_model_has_the_gaussian_answer_and_overfitting_its_definition():

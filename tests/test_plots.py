@@ -161,7 +161,7 @@ def test_bad_input_is_refused_before_anything_is_drawn(result, sweep, rng, ax):
         (plots.ellipses, [result, None, ["b1", "c"]], "Did you mean 'b_1'"),
         (plots.ellipses, [result, None, ["c", "c"]], "two different"),
         (plots.posteriors, [good, result], "must be a posterior"),
-        (plots.posteriors, [three, three], "Give `parameters`"),
+        (plots.posteriors, [three, three, three.names], "Give `parameters`"),
         (plots.posteriors, [good, three, "c"], "Unknown shared parameter"),
         (plots.posteriors, [good, posterior(good.flat_draws * np.nan)], "missing"),
         (plots.posteriors, [good, posterior(good.flat_draws * 0)], "do not vary"),

@@ -78,7 +78,10 @@ def numpy_effective_sample(d):
     grid = d[:, 0].mean() + np.linspace(-6, 6, 200) / np.sqrt(len(d))
     alone, both = (d[:, :size] - grid[:, None, None] * np.array([1, 2])[:size] for size in (1, 2))
     baseline, full = reference.tilt(alone), np.nan_to_num(reference.tilt(both).log_likelihood, nan=-np.inf)
-    kl, weights = reference.bayes.kl_divergence(full, baseline.log_likelihood), special.softmax(alone[..., 0] * baseline.eta, 1)
+    kl, weights = (
+        reference.bayes.kl_divergence(full, baseline.log_likelihood),
+        special.softmax(alone[..., 0] * baseline.eta, 1),
+    )
     information = functools.partial(reference.bayes.mutual_information, baseline.log_likelihood, weights, samples=200)
     low, high, rng = 0.0, 6.0, np.random.default_rng(0)
     for _ in range(9):
@@ -111,7 +114,13 @@ def abc(problem):
 
 CASES = [
     sampler("euler", euler, lambda d: np.ones(2), tenfold("rows", 100, 250), economy),
-    sampler("ten", regression.moments, regression.start, tenfold("rows", 300, 1000, moments=12, parameters=10), regression.sample),
+    sampler(
+        "ten",
+        regression.moments,
+        regression.start,
+        tenfold("rows", 300, 1000, moments=12, parameters=10),
+        regression.sample,
+    ),
     Case(
         "effective_sample",
         tenfold("rows", 200, 1000),

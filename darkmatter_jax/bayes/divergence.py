@@ -182,12 +182,12 @@ def _worst_direction(full: Posterior, baseline: Posterior) -> dict[str, Array]:
 
 
 @suggests_keywords
-def kl_divergence(full: Posterior, baseline: Posterior, feature: Feature | None = None) -> MonteCarloEstimate:
+def kl_divergence(*, full: Posterior, baseline: Posterior, feature: Feature | None = None) -> MonteCarloEstimate:
     """∫ π_full ln(π_full / π_baseline), for the marginal posteriors of a scalar feature.
 
     Args:
         full: A result of ``posterior``.
-        baseline: Another.
+        baseline: Another. Both are named, since the divergence is not symmetric.
         feature: A scalar function of the parameters. The default is the linear one whose variance falls most.
     """
     targets = target_of(full, "full"), target_of(baseline, "baseline")

@@ -26,7 +26,7 @@ from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.measure import Fragility, fragility
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.numerics.compilation import compiled
-from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
+from darkmatter_jax.numerics.status import Status, first_failure, has_failed, is_traced, nan_unless
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 
 # Quadrature's stratified draws are worth many times their number.
@@ -45,7 +45,7 @@ class EffectiveSample(Printable):
         limit_kl, limit_ratio: What the large-sample theory gives for this sample.
         rows: n, the rows that both likelihoods used.
         fragility: The feature's Fisher fragility at the full posterior's mode.
-        baseline, full: The two posteriors' draws.
+        baseline, full: The two posteriors. Under a transformation they keep only their draws and diagnostics.
         status: ``Status.OK``, or why the numbers are NaN.
     """
 
@@ -213,10 +213,11 @@ def effective_sample(
     found = divergence(narrow, wide, targets[0], function, posteriors[0]._positions)
     curve = information_curve(targets[0], posteriors[0]._positions, wide, keys[2])
     statuses = *(each.status for each in (*posteriors[::-1], measured)), jnp.where(independent, 0, Status.INVALID_INPUT)
-    # Without their densities, which hold the data, the posteriors are small enough to return from a sweep.
-    baseline_draws, full_draws = (dataclasses.replace(each, _target=None, _positions=None) for each in posteriors)
     numbers = _solve(found, curve, _limit(measured, function, targets, modes), posteriors[0].rows, statuses)
-    result = EffectiveSample(**numbers, fragility=measured, baseline=baseline_draws, full=full_draws)
+    if is_traced(numbers):
+        # Without their densities, which hold the data, the posteriors are small enough to return from a sweep.
+        posteriors = [dataclasses.replace(each, _target=None, _positions=None) for each in posteriors]
+    result = EffectiveSample(**numbers, fragility=measured, baseline=posteriors[0], full=posteriors[1])
     if has_failed(result):
         raise explain(result, result.status)
     return result

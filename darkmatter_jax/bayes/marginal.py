@@ -162,7 +162,7 @@ def linear_feature(signature: Signature, weights: dict[str, Any]) -> Feature:
 def target_of(posterior: Any, name: str) -> Target:
     """The density behind one posterior."""
     if not isinstance(posterior, Posterior) or posterior._target is None:
-        raise TypeError(f"`{name}` must be a result of dm.posterior, which keeps the density behind its draws.")
+        raise TypeError(f"`{name}` lacks the density behind its draws. Give a result of dm.posterior.")
     require(posterior.status.ndim == 0, f"`{name}` is a batch of posteriors. Make the call inside the sweep or vmap.")
     return posterior._target
 

@@ -178,7 +178,8 @@ def require_covariance(covariance: Any, rows: int, columns: int, indexes: Sequen
     if not isinstance(covariance, Covariance):
         if isinstance(covariance, str):
             require_choice("covariance", covariance, ["HAC()", "Robust()", "Clustered(groups)"])
-        raise TypeError(f"`covariance` must be dm.HAC(), dm.Robust() or dm.Clustered(groups), but is {covariance!r}.")
+        found = f"an estimate, a {type(covariance).__name__}" if isinstance(covariance, Printable) else repr(covariance)
+        raise TypeError(f"`covariance` must be dm.HAC(), dm.Robust() or dm.Clustered(groups), but is {found}.")
     covariance.check_shape(rows, columns)
     covariance.check_index(indexes)
 

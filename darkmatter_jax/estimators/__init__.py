@@ -1,6 +1,6 @@
 """Estimators and their tests. All share one solver, one result type, and the options ``bounds`` and ``fixed``."""
 
-from darkmatter_jax.estimators.comparison import Comparison, side_by_side
+from darkmatter_jax.estimators.comparison import Comparison, FragilityComparison, side_by_side
 from darkmatter_jax.estimators.confidence_sets import ConfidenceSet, confidence_set
 from darkmatter_jax.estimators.fit import Fit
 from darkmatter_jax.estimators.likelihood import mle, score
@@ -13,6 +13,7 @@ __all__ = [
     "Comparison",
     "ConfidenceSet",
     "Fit",
+    "FragilityComparison",
     "Minima",
     "c_test",
     "confidence_set",

@@ -1,5 +1,6 @@
-"""Several fits in one table."""
+"""Several fits, or several measures of fragility, in one table."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import jax
 from jax import Array
 
 from darkmatter_jax.estimators.fit import Fit
+from darkmatter_jax.measure import Fragility, FragilityInterval
 from darkmatter_jax.numerics.status import Status
 from darkmatter_jax.report import Printable, Report, Table, number
 
@@ -55,13 +57,69 @@ def _summary(fit: Fit) -> dict[str, Any]:
     return summary
 
 
-def side_by_side(fits: Mapping[str, Fit] | Sequence[Fit]) -> Comparison:
-    """Put several fits in one table, which prints, renders in a notebook, and exports to LaTeX and pandas.
+class FragilityComparison(Printable):
+    """Measures of fragility side by side: one column each."""
+
+    results: tuple[Fragility | FragilityInterval, ...]
+    labels: tuple[str, ...] = eqx.field(static=True)
+
+    def _rows(self) -> dict[str, list[Any]]:
+        columns = [_measures(result) for result in self.results]
+        names = dict.fromkeys(name for column in columns for name in column)
+        return {name: [column.get(name, math.nan) for column in columns] for name in sorted(names, key=_place)}
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """The table as a pandas frame, with NaN where a column lacks a row."""
+        import pandas
+
+        return pandas.DataFrame.from_dict(self._rows(), orient="index", columns=list(self.labels))
+
+    def _scalar(self) -> Array:
+        return self.results[0].status
+
+    def report(self) -> Report:
+        rows = [[name, *("" if math.isnan(value) else value for value in row)] for name, row in self._rows().items()]
+        notes = []
+        for label, result in zip(self.labels, self.results, strict=True):
+            measured, status = _fragility(result), Status(int(result.status))
+            text = f"{measured._validity()} {measured._conventions()}" if status == Status.OK else status.explanation
+            notes.append(f"{label}: {text}")
+        return Report("Fragility", [Table(["", *self.labels], rows), *notes])
+
+
+def _fragility(result: Fragility | FragilityInterval) -> Fragility:
+    return result.fragility if isinstance(result, FragilityInterval) else result
+
+
+def _place(row: str) -> int:
+    """Where a row goes, so that one which only a later column has still joins its kind."""
+    kinds = ("dark matter", "worst case", "interval", "total", "fragility of", "S test")
+    return next(place for place, kind in enumerate(kinds) if row.startswith(kind))
+
+
+def _measures(result: Fragility | FragilityInterval) -> dict[str, float]:
+    measured = _fragility(result)
+    rows = {"dark matter": measured.dark_matter, "worst case": measured.worst_case, "total": measured.total}
+    if isinstance(result, FragilityInterval):
+        rows |= {f"interval, {100 * float(result.level):g}% {end}": getattr(result, end) for end in ("low", "high")}
+    rows |= {f"fragility of {name}": value for name, value in zip(measured.names, measured._by_parameter, strict=True)}
+    if measured.s_test is not None and math.isfinite(measured.s_test.covariance_df):
+        rows["S test p-value"] = measured.s_test.pvalue
+    return {name: float(value) for name, value in rows.items()}
+
+
+def side_by_side(fits: Mapping[str, Any] | Sequence[Any]) -> Comparison | FragilityComparison:
+    """Put several results in one table, which prints, renders in a notebook, and exports to LaTeX and pandas.
 
     Args:
-        fits: A dict from column labels to fits, or a list of fits, which are then numbered.
+        fits: A dict from column labels to results, or a list of results, which are then numbered. They are all
+            fits, or all results of ``fragility`` and ``fragility_interval``.
     """
     labelled = fits if isinstance(fits, Mapping) else {f"({index})": fit for index, fit in enumerate(fits, 1)}
-    if not labelled or not all(isinstance(fit, Fit) and not fit.status.ndim for fit in labelled.values()):
-        raise TypeError("Give a dict or a list of single results of dm.gmm, dm.gel or dm.mle.")
-    return Comparison(jax.device_get(tuple(labelled.values())), tuple(map(str, labelled)))
+    for table, kinds in ((Comparison, Fit), (FragilityComparison, Fragility | FragilityInterval)):
+        if labelled and all(isinstance(result, kinds) and not result.status.ndim for result in labelled.values()):
+            return table(jax.device_get(tuple(labelled.values())), tuple(map(str, labelled)))
+    raise TypeError(
+        "Give a dict or a list of single results of dm.gmm, dm.gel or dm.mle; or of dm.fragility and "
+        "dm.fragility_interval."
+    )

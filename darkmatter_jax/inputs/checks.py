@@ -14,6 +14,14 @@ from darkmatter_jax.numerics.status import is_traced, nan_unless
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# Options that other functions have, with what does their job in a function that has another.
+_RIVALS = {
+    "covariance": {"lags": "Here a filter handles serial correlation: see `lags`."},
+    "lags": {"covariance": "Give covariance=dm.HAC(lags=...)."},
+    "draws": {"replications": "Did you mean 'replications'?"},
+    "fixed": {"model": "Name those parameters in dm.Model(fixed=...)."},
+    "nuisance": {"model": "Name those parameters in dm.Model(nuisance=...)."},
+}
 
 
 def require_64_bit() -> None:
@@ -115,7 +123,10 @@ def suggests_keywords(function: Callable[P, T]) -> Callable[P, T]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
         for name in kwargs:
             if name not in keywords:
-                raise TypeError(*unknown("option", name, keywords).args)
+                hints = [hint for rival, hint in _RIVALS.get(name, {}).items() if rival in keywords]
+                raise TypeError(
+                    f"Unknown option {name!r}. {hints[0]}" if hints else str(unknown("option", name, keywords))
+                )
         return function(*args, **kwargs)
 
     return checked

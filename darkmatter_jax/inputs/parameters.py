@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.inputs.arrays import as_real, first_bad_entry, row_labels
+from darkmatter_jax.inputs.arrays import as_real, first_bad_entry, is_frame, row_labels
 from darkmatter_jax.inputs.checks import unknown
 from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.numerics.status import is_traced
@@ -91,6 +91,13 @@ class Layout:
 
 def flatten(params: Params, *, batched: bool = False) -> tuple[Layout, Any]:
     """The layout and the flat float64 vector. With ``batched``, a leading axis runs over parameter values."""
+    if hasattr(params, "params") and hasattr(params, "report"):
+        raise TypeError(
+            "Give the result's `params`, not the result itself. Its options are not inherited, so repeat any "
+            "`covariance` here, and name any parameters that it held fixed in dm.Model(fixed=...)."
+        )
+    if is_frame(params) and not batched and len(params) > len(params.columns):
+        raise TypeError("The parameters are a data frame. Were the arguments swapped? The order is (params, data).")
     if row_labels(params) is not None and not batched and params.index.dtype.kind == "O":
         params = params.to_dict()
     elif hasattr(params, "columns"):

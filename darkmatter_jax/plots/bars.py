@@ -35,9 +35,10 @@ def _ordinal(rank: int) -> str:
 
 
 def _group(heading: str, names: Sequence[str], values: Any, colour: str, most: int | None, keep: str) -> _Group:
-    """The ``most`` highest or lowest bars, in their given order."""
+    """The ``most`` highest or lowest bars: in their given order if that is all of them, and otherwise by size."""
     values = np.asarray(values, float)
-    kept = np.sort(np.argsort(values if keep == "lowest" else -values, kind="stable")[:most])
+    kept = np.argsort(values if keep == "lowest" else -values, kind="stable")[:most]
+    kept = np.sort(kept) if len(kept) == len(values) else kept
     heading += f" ({keep} {len(kept)} of {len(values)})" if len(kept) < len(values) else ""
     return _Group(heading, [fitted(names[at]) for at in kept], values[kept], colour)
 
@@ -80,7 +81,7 @@ def fragility(result: Fragility, *, most: int | None = 10, ax: "Axes | None" = N
         top, ticks = top + _HEADING_ROWS + group.pitch * len(group.names), [*ticks, *rows]
 
     # The floor keeps rounding error around 1 from being magnified into bars.
-    highest = max(2.0, *(group.values.max() for group in groups))
+    highest = max(1.1, *(group.values.max() for group in groups))
     if spans_decades(1, highest):
         ax.set_xscale("log")
     ax.set_xlim(1, highest**1.2 if spans_decades(1, highest) else 1 + 1.15 * (highest - 1))

@@ -58,7 +58,7 @@ def label_axes(ax: "Axes", x: Any, y: Any) -> None:
 
 def legend(ax: "Axes", **options: Any) -> None:
     """Add a legend of literal text."""
-    for text in ax.legend(**{"fontsize": "small", "frameon": False} | options).get_texts():
+    for text in ax.legend(**{"fontsize": "small", "edgecolor": "none", "framealpha": 0.85} | options).get_texts():
         text.set(**LITERAL)
 
 

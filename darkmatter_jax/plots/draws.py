@@ -45,7 +45,12 @@ def _require_posterior(posterior: Any, what: str) -> None:
 def _chosen(baseline: Any, full: Any, parameters: Any) -> tuple[str, ...]:
     shared = [name for name in baseline.names if name in full.names]
     require(len(shared) > 0, "The two posteriors have no parameter in common. Give both the same names.")
-    names = tuple(shared) if parameters is None else as_names(parameters)
+    cuts = (
+        [np.std(_columns(full, [name], "`full`")) / np.std(_columns(baseline, [name], "`baseline`")) for name in shared]
+        if parameters is None
+        else []
+    )
+    names = tuple(shared[at] for at in sorted(np.argsort(cuts)[:2])) if parameters is None else as_names(parameters)
     require(
         len(names) == len(set(names)) and len(names) in (1, 2),
         f"Give `parameters`: one name or two different ones among {listing(shared)}.",
@@ -124,7 +129,7 @@ def _covariance_root(draws: np.ndarray) -> np.ndarray:
 @suggests_keywords
 def posteriors(
     baseline: Any,
-    full: Any,
+    full: Any = None,
     parameters: str | Sequence[str] | None = None,
     *,
     worst_direction: bool = False,
@@ -134,13 +139,15 @@ def posteriors(
 
     Args:
         baseline: The baseline's posterior: any object with ``flat_draws``, of shape (chains, draws, parameters), and
-            ``names`` for that last axis.
+            ``names`` for that last axis. Or a result that holds both, such as that of ``effective_sample``.
         full: The full model's posterior. It may have further parameters, in any order.
-        parameters: One or two names. They can be left out if the posteriors share no more than two.
+        parameters: One or two names. The default is the two whose spread the full model cuts most.
         worst_direction: For two parameters, whether to draw the direction in which the baseline's draws are widest
             relative to the full model's. It is estimated from their covariances.
         ax: The axes to draw on. The default is a new figure.
     """
+    if full is None and hasattr(baseline, "full"):
+        baseline, full = baseline.baseline, baseline.full
     _require_posterior(baseline, "`baseline`")
     _require_posterior(full, "`full`")
     names, directed = _chosen(baseline, full, parameters), require_flag("worst_direction", worst_direction)
