@@ -5,6 +5,7 @@ from darkmatter_jax.measure.given import fragility_from_information
 from darkmatter_jax.measure.information import Information, information
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.sample import fragility, population_fragility
+from darkmatter_jax.measure.simulated import simulated_fragility
 
 __all__ = [
     "Fragility",
@@ -15,4 +16,5 @@ __all__ = [
     "fragility_interval",
     "information",
     "population_fragility",
+    "simulated_fragility",
 ]

@@ -79,19 +79,21 @@ def mean_jacobian(moments: BoundMoments, weights: Array, at: Array | None = None
     return map_in_chunks(column, jnp.eye(len(point)), directions_at_once(moments.signature)).T
 
 
-def _s_test(statistic: Array, covariance: LongRunCovariance) -> HypothesisTest:
+def s_test_of(statistic: Array, covariance: LongRunCovariance) -> HypothesisTest:
+    """The S test with this statistic."""
     null, df = "the moments hold at these parameters", len(covariance.matrix)
     return HypothesisTest.of("S", null, statistic, df, covariance.df, covariance.status_as_weight)
 
 
 def zero_mean_test(series: Array, covariance: LongRunCovariance) -> HypothesisTest:
     """The S test that a (k, n) series with this long-run covariance has mean zero."""
-    return _s_test(series.shape[1] * jnp.sum((whitener(covariance.matrix) @ series.mean(axis=1)) ** 2), covariance)
+    return s_test_of(series.shape[1] * jnp.sum((whitener(covariance.matrix) @ series.mean(axis=1)) ** 2), covariance)
 
 
-def _assemble(
+def assemble(
     names: tuple[str, ...], jacobian: Array, covariance: LongRunCovariance, s_test: HypothesisTest
 ) -> Information:
+    """The information that goes with G and S."""
     status = first_failure(
         (covariance.status != Status.OK, covariance.status),
         (~jnp.isfinite(jacobian).all(), Status.NOT_FINITE),
@@ -109,7 +111,7 @@ def sample_information(moments: BoundMoments, covariance: Covariance) -> Informa
     signature, series = moments.signature, moments(moments.point)
     estimate = covariance.estimate(series, signature.moment_names)
     jacobian = mean_jacobian(moments, jnp.asarray(1 / signature.rows))
-    return _assemble(signature.free_names, jacobian, estimate, zero_mean_test(series, estimate))
+    return assemble(signature.free_names, jacobian, estimate, zero_mean_test(series, estimate))
 
 
 def are_probabilities(weights: Any) -> Any:
@@ -131,7 +133,7 @@ def population_information(moments: BoundMoments, weights: Array) -> Information
     white = whitener(estimate.matrix)
     # In an endless sample, any failure of the moments beyond the error of the quadrature is detected for certain.
     statistic = jnp.where(jnp.sum((white @ (series @ weights)) ** 2) < 1e-12, 0.0, jnp.inf)
-    return _assemble(signature.free_names, mean_jacobian(moments, weights), estimate, _s_test(statistic, estimate))
+    return assemble(signature.free_names, mean_jacobian(moments, weights), estimate, s_test_of(statistic, estimate))
 
 
 def explain_derivative(jacobian: np.ndarray, signature: Signature) -> str | None:

@@ -19,6 +19,8 @@ from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
 from darkmatter_jax.numerics.tails import noncentral_chi2_tail
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 
+_LARGEST_ERROR = 0.1
+
 
 def at_least_one(ratios: Array) -> Array:
     """Remove a shortfall from 1, which can only be rounding error, without touching derivatives."""
@@ -34,6 +36,8 @@ class Fragility(Printable):
         full_information: I_Q(θ|ψ), which is net of the nuisance parameters.
         s_test: The test that the moments hold at these parameters. None if only matrices were given.
         covariance: The long-run covariance of all the moments. None if only matrices were given.
+        monte_carlo_error: The standard error of ``worst_case`` and ``dark_matter`` that comes from simulating a
+            population. It is 0 by quadrature, and None for a sample, whose error ``fragility_interval`` gives.
         status: ``Status.OK``, or why every number is NaN.
     """
 
@@ -44,6 +48,7 @@ class Fragility(Printable):
     full_information: Array
     s_test: HypothesisTest | None
     covariance: LongRunCovariance | None
+    monte_carlo_error: Array | None
     status: Array
     _direction: Array
     _move: Array
@@ -53,6 +58,7 @@ class Fragility(Printable):
     _overall_worst_case: Array
     _signature: Signature = eqx.field(static=True)
     _of_feature: bool = eqx.field(static=True)
+    _simulated: bool = eqx.field(static=True)
 
     @classmethod
     def of(
@@ -66,14 +72,19 @@ class Fragility(Printable):
         by_restriction: Array,
         s_test: HypothesisTest | None = None,
         covariance: LongRunCovariance | None = None,
+        monte_carlo_error: Any = None,
     ) -> "Fragility":
-        """Assemble the result. ``status`` is that of the steps before the comparison."""
+        """Assemble the result. ``status`` is that of the steps before the comparison.
+
+        ``monte_carlo_error`` is an array for a simulation, and the plain number 0 for quadrature.
+        """
         status = first_failure((status != Status.OK, status), (spectrum.status != Status.OK, spectrum.status))
         overall = compare(roots, None) if of_feature else spectrum
         numbers = {
             "eigenvalues": at_least_one(spectrum.eigenvalues),
             "baseline_information": roots.baseline.T @ roots.baseline,
             "full_information": roots.full.T @ roots.full,
+            "monte_carlo_error": monte_carlo_error,
             "_direction": spectrum.direction,
             "_move": spectrum.move,
             "_by_parameter": at_least_one(spectrum.by_parameter),
@@ -88,6 +99,7 @@ class Fragility(Printable):
             status=status,
             _signature=signature,
             _of_feature=of_feature,
+            _simulated=isinstance(monte_carlo_error, Array),
         )
 
     @property
@@ -163,6 +175,10 @@ class Fragility(Printable):
         central = Law(jnp.zeros(()), jnp.ones(df), "chi-squared")
         return noncentral_chi2_tail(central.quantile(1 - require_level(level)), df, self.noncentrality_bound(kappa))
 
+    def tidy(self) -> dict[str, Any]:
+        """The main fields, and the Monte Carlo error if the population was simulated."""
+        return super().tidy() | ({"monte_carlo_error": self.monte_carlo_error} if self._simulated else {})
+
     def to_dict(self) -> dict[str, Any]:
         """The result as plain numbers, lists and text, with parameters by element."""
 
@@ -172,6 +188,7 @@ class Fragility(Printable):
         numbers = {name: getattr(self, name).tolist() for name in ("dark_matter", "worst_case", "total", "eigenvalues")}
         return numbers | {
             "covariance": None if self.covariance is None or self.status.ndim else self.covariance.conventions,
+            "monte_carlo_error": None if self.monte_carlo_error is None else self.monte_carlo_error.tolist(),
             "direction": by_name(self._direction),
             "by_parameter": by_name(self._by_parameter),
             "by_restriction": by_name(self._by_restriction, self._restrictions),
@@ -194,7 +211,19 @@ class Fragility(Printable):
         ]
         if self._restrictions:
             parts.append(Table(["restriction", "worst case without it"], list(self.by_restriction.items())))
-        return Report(title, [*parts, self._meaning(), self._validity(), self._conventions()])
+        return Report(title, [*parts, self._meaning(), *self._precision(), self._validity(), self._conventions()])
+
+    def _precision(self) -> list[str]:
+        if self.monte_carlo_error is None:
+            return []
+        if not self._simulated:
+            return ["The population is integrated by quadrature, so there is no Monte Carlo error."]
+        share = float(self.monte_carlo_error / self.worst_case)
+        advice = " That is too large to rely on: simulate more periods." if share > _LARGEST_ERROR else ""
+        return [
+            f"The population is simulated. The Monte Carlo standard error of the worst case is "
+            f"{number(self.monte_carlo_error)} ({share:.1%}).{advice}"
+        ]
 
     def _meaning(self) -> str:
         subject = "the feature" if self._of_feature else "the worst direction"

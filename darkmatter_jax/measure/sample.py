@@ -47,7 +47,8 @@ def pose(model: Model, params: Params, data: Any, feature: Feature | None) -> tu
     return Problem(moments, trace_feature(feature, moments.signature)), sample
 
 
-def _measure(problem: Problem, information: Information) -> Fragility:
+def fragility_of(problem: Problem, information: Information, monte_carlo_error: Any = None) -> Fragility:
+    """The fragility that goes with G and S, inside compiled code."""
     signature, jacobian, feature = problem.moments.signature, information.jacobian, problem.feature_jacobian()
     white = whitener(information.covariance.matrix)
     roots = information_roots(jacobian, white, signature)
@@ -60,24 +61,26 @@ def _measure(problem: Problem, information: Information) -> Fragility:
         by_restriction=without_each_restriction(roots, jacobian, white, feature, signature),
         s_test=information.s_test,
         covariance=information.covariance,
+        monte_carlo_error=monte_carlo_error,
     )
 
 
 @jax.jit
 def _in_sample(problem: Problem, covariance: Covariance) -> tuple[Fragility, Information]:
     information = sample_information(problem.moments, covariance)
-    return _measure(problem, information), information
+    return fragility_of(problem, information), information
 
 
 @jax.jit
 def _in_population(problem: Problem, weights: Array) -> tuple[Fragility, Information]:
     information = population_information(problem.moments, weights)
-    return _measure(problem, information), information
+    return fragility_of(problem, information, monte_carlo_error=0.0), information
 
 
-def _checked(
+def checked(
     result: Fragility, information: Information, problem: Problem, sample: Sample, covariance: Covariance
 ) -> Fragility:
+    """The result, or an error that says why a direct call has none."""
     if not has_failed(result):
         return result
     if has_failed(information):
@@ -92,7 +95,7 @@ def measure(problem: Problem, sample: Sample, covariance: Covariance) -> Fragili
     signature = problem.moments.signature
     require_covariance(covariance, signature.rows, len(signature.moment_names))
     result, information = _in_sample(problem, covariance)
-    return _checked(result, information, problem, sample, covariance)
+    return checked(result, information, problem, sample, covariance)
 
 
 @suggests_keywords
@@ -129,4 +132,4 @@ def population_fragility(
     require(weights.shape == (rows,), f"`weights` has shape {weights.shape}. Give one for each of the {rows} rows.")
     require(are_probabilities(weights), "`weights` must be probabilities: not negative, and with a sum of 1.")
     result, information = _in_population(problem, weights)
-    return _checked(result, information, problem, sample, Robust())
+    return checked(result, information, problem, sample, Robust())

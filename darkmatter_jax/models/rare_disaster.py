@@ -1,9 +1,8 @@
 """An economy with rare consumption disasters and power utility."""
 
 import functools
-import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from darkmatter_jax.covariance import Covariance, Robust
+from darkmatter_jax.estimators import ConfidenceSet
+from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
-from darkmatter_jax.inputs.checks import require, require_64_bit, require_choice, require_count, require_key
+from darkmatter_jax.inputs.checks import require, require_choice, require_count, require_key, suggests_keywords
 from darkmatter_jax.inputs.model import Model, as_names
-from darkmatter_jax.measure import Fragility, population_fragility
-from darkmatter_jax.measure.feature import Feature
-from darkmatter_jax.numerics.status import nan_unless
-
-Values = Mapping[str, Any]
+from darkmatter_jax.models.disaster_likelihood import likelihood_ratio_set, likelihood_ratio_test
+from darkmatter_jax.models.economy import Economy, Values
 
 _DEFAULTS = {
     "p": 0.0396,
@@ -43,6 +42,14 @@ class Prices(NamedTuple):
     equity_premium: Array  # the log of the expected gross excess return, disasters included
 
 
+class EqualPremiumCurve(NamedTuple):
+    """Calibrations with one equity premium. ``p`` and ``worst_case`` are NaN at a ``xi`` that has none."""
+
+    p: Array
+    xi: Array
+    worst_case: Array
+
+
 def _disaster_premium(p: Values) -> Array:
     """The part of η that pays for disasters, which solves E[exp(−γ growth) (exp(r) − 1)] = 0."""
     gamma, xi, b, v0 = p["gamma"], p["xi"], p["b"], p["v0"]
@@ -51,7 +58,8 @@ def _disaster_premium(p: Values) -> Array:
     return jnp.log1p(xi * loss / normal_discount * p["p"] / (1 - p["p"]))
 
 
-def _normal_excess_return(p: Values) -> Array:
+def normal_excess_return(p: Values) -> Array:
+    """η, the mean log excess return in a year without a disaster."""
     return p["gamma"] * p["c"] * p["sigma"] * p["tau"] - p["tau"] ** 2 / 2 + _disaster_premium(p)
 
 
@@ -63,7 +71,7 @@ def _conditions(p: Values) -> list[Array]:
         (p["xi"] > 0) & (p["xi"] > p["gamma"]) & (p["xi"] + p["b"] > p["gamma"]),
         (p["sigma"] > 0) & (p["tau"] > 0) & (p["nu"] >= 0),
         jnp.abs(p["c"]) < 1,
-        jnp.isfinite(_normal_excess_return(p)),
+        jnp.isfinite(normal_excess_return(p)),
     ]
 
 
@@ -76,16 +84,11 @@ _REQUIREMENTS = (
 )
 
 
-def _or_nan(p: Values) -> Values:
-    """The parameters, or NaN for a calibration that could not be refused because it was traced."""
-    return nan_unless(jnp.all(jnp.stack(_conditions(p))), p)
-
-
 def _outcomes(p: Values, disaster: Any, size_shock: Any, growth_shock: Any, return_shock: Any) -> dict[str, Array]:
     """A year's data, from its disaster indicator, a unit exponential and two standard normals."""
     size = p["v0"] + size_shock / p["xi"]
     mixed_shock = p["c"] * growth_shock + jnp.sqrt(1 - p["c"] ** 2) * return_shock
-    normal_return = _normal_excess_return(p) + p["tau"] * mixed_shock
+    normal_return = normal_excess_return(p) + p["tau"] * mixed_shock
     return {
         "disaster": jnp.asarray(disaster, float),
         "growth": jnp.where(disaster, -size, p["mu"] + p["sigma"] * growth_shock),
@@ -95,7 +98,7 @@ def _outcomes(p: Values, disaster: Any, size_shock: Any, growth_shock: Any, retu
 
 @jax.jit(static_argnums=2)
 def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
-    p, (disaster_key, size_key, normal_key) = _or_nan(p), jax.random.split(key, 3)
+    disaster_key, size_key, normal_key = jax.random.split(key, 3)
     disaster = jax.random.uniform(disaster_key, (years,)) < p["p"]
     return _outcomes(
         p, disaster, jax.random.exponential(size_key, (years,)), *jax.random.normal(normal_key, (2, years))
@@ -107,19 +110,32 @@ def _quadrature(p: Values) -> tuple[dict[str, Array], Any]:
     """Nodes and probabilities. Three points a shock are exact, since no moment is more than quadratic in one."""
     normal, normal_weights = np.polynomial.hermite_e.hermegauss(3)
     exponential, exponential_weights = np.polynomial.laguerre.laggauss(3)
-    rules = ([False, True], exponential, normal, normal)
-    disaster, *shocks = map(np.array, zip(*itertools.product(*rules), strict=True))
-    p = _or_nan(p)
-    rule_weights = (jnp.stack([1 - p["p"], p["p"]]), exponential_weights, *[normal_weights / normal_weights.sum()] * 2)
-    return _outcomes(p, disaster, *shocks), functools.reduce(jnp.kron, rule_weights)
+    normal_weights = normal_weights / normal_weights.sum()
+    # A year has two shocks: one to the return, and one to either growth or the size of its disaster.
+    disaster, first, second = np.indices((2, 3, 3)).reshape(3, -1)
+    weights = np.where(disaster, exponential_weights[first], normal_weights[first]) * normal_weights[second]
+    nodes = _outcomes(p, disaster == 1, exponential[first], normal[first], normal[second])
+    return nodes, weights * jnp.where(disaster, p["p"], 1 - p["p"])
 
 
 @jax.jit
 def _prices(p: Values) -> Prices:
-    p = _or_nan(p)
-    normal = _normal_excess_return(p)
+    normal = normal_excess_return(p)
     in_disaster = jnp.exp(p["nu"] ** 2 / 2 - p["b"] * p["v0"]) * p["xi"] / jnp.maximum(p["xi"] + p["b"], 0)
     return Prices(normal, jnp.log((1 - p["p"]) * jnp.exp(normal + p["tau"] ** 2 / 2) + p["p"] * in_disaster))
+
+
+@jax.jit
+def _equal_premium_curve(economy: "RareDisaster", xi: Array, premium: Array) -> EqualPremiumCurve:
+    def at(xi: Array) -> tuple[Array, Array]:
+        # The expected gross return is linear in p, so two points give the whole line.
+        values, known = economy.checked_params | {"xi": xi}, economy.params["p"]
+        without, with_known = (jnp.exp(_prices(values | {"p": p}).equity_premium) for p in (0.0, known))
+        moved = economy.replace(p=known * (jnp.exp(premium) - without) / (with_known - without), xi=xi)
+        return moved.checked_params["p"], moved.fragility().worst_case
+
+    p, worst_case = jax.vmap(at)(xi)
+    return EqualPremiumCurve(p, xi, worst_case)
 
 
 def _baseline(free: tuple[str, ...], p: Values, d: Values) -> dict[str, Array]:
@@ -141,7 +157,7 @@ def _baseline(free: tuple[str, ...], p: Values, d: Values) -> dict[str, Array]:
 def _restrictions(free: tuple[str, ...], p: Values, d: Values) -> dict[str, Array]:
     """The Euler equation as a restriction on the mean return, since its raw error has no variance unless ξ > 2γ."""
     disaster, growth_shock = d["disaster"], (d["growth"] - p["mu"]) / p["sigma"]
-    error = (1 - disaster) * (d["excess_return"] - _normal_excess_return(p) - p["c"] * p["tau"] * growth_shock)
+    error = (1 - disaster) * (d["excess_return"] - normal_excess_return(p) - p["c"] * p["tau"] * growth_shock)
     crash_error = disaster * (d["excess_return"] - p["b"] * d["growth"])
     moments = {
         "tau": ("return_variance", lambda: error**2 - (1 - disaster) * (1 - p["c"] ** 2) * p["tau"] ** 2),
@@ -154,7 +170,7 @@ def _restrictions(free: tuple[str, ...], p: Values, d: Values) -> dict[str, Arra
     }
 
 
-class RareDisaster(eqx.Module):
+class RareDisaster(Economy):
     """Each year is a disaster with probability ``p``, and a power-utility investor prices equity exactly.
 
     The defaults are illustrative annual US magnitudes. Any parameter can be traced.
@@ -171,25 +187,21 @@ class RareDisaster(eqx.Module):
         b, nu: In a disaster the log excess return is −``b`` v, plus normal noise with standard deviation ``nu``.
     """
 
-    values: dict[str, Any]
+    defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS
+    covariance: ClassVar[Covariance] = Robust()
+
     free: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(self, *, free: Any = ("p", "xi"), **calibration: Any) -> None:
-        require_64_bit()
         self.free = as_names(free)
-        for name in (*calibration, *self.free):
+        for name in self.free:
             require_choice("parameter", name, _DEFAULTS)
         require(bool(set(self.free) - set(_PRICING)), "`free` needs one of 'p', 'xi', 'mu', 'sigma' and 'v0'.")
-        self.values = {name: as_real(value, f"`{name}`") for name, value in (_DEFAULTS | calibration).items()}
-        for name, value in self.values.items():
-            require(value.ndim == 0 and abs(value) < np.inf, f"`{name}` must be one finite number. Use vmap for many.")
-        for holds, requirement in zip(_conditions(self.values), _REQUIREMENTS, strict=True):
-            require(holds, requirement)
+        super().__init__(**calibration)
 
-    @property
-    def params(self) -> dict[str, Any]:
-        """Every parameter, fixed ones included."""
-        return {name: self.values[name] for name in _DEFAULTS}
+    def requirements(self) -> dict[str, Any]:
+        """A probability, positive variances and a finite premium."""
+        return dict(zip(_REQUIREMENTS, _conditions(self.params), strict=True))
 
     @property
     def model(self) -> Model:
@@ -203,12 +215,51 @@ class RareDisaster(eqx.Module):
 
     def prices(self) -> Prices:
         """The mean excess returns that satisfy the Euler equation."""
-        return _prices(self.values)
+        return _prices(self.checked_params)
 
     def simulate(self, key: Array, n: int) -> dict[str, Array]:
         """``n`` independent years, as the columns that ``model`` reads."""
-        return _simulate(self.values, require_key(key), require_count("n", n, 1))
+        return _simulate(self.checked_params, require_key(key), require_count("n", n, 1))
 
-    def fragility(self, feature: Feature | None = None) -> Fragility:
-        """The population fragility, by exact quadrature over the shocks."""
-        return population_fragility(self.model, self.params, *_quadrature(self.values), feature=feature)
+    def quadrature(self) -> tuple[dict[str, Array], Array]:
+        """Gauss-Hermite and Gauss-Laguerre nodes over a year's shocks, which are exact for ``model``."""
+        return _quadrature(self.params)
+
+    def baseline_test(self, data: Any) -> HypothesisTest:
+        """The likelihood-ratio test of θ on ``disaster`` and ``growth``, which needs no disaster in the sample.
+
+        With ``v0`` free the likelihood is not regular, so this is the S test.
+        """
+        if "v0" in self.free:
+            return super().baseline_test(data)
+        return likelihood_ratio_test(self.checked_params, self.free, data)
+
+    @suggests_keywords
+    def confidence_set(self, data: Any, p: Any = None, xi: Any = None, *, level: Any = 0.95) -> ConfidenceSet:
+        """The pairs (p, ξ) that consumption data cannot reject by the likelihood ratio, given ``v0``.
+
+        Args:
+            data: The columns ``disaster`` and ``growth``. With no disaster in them, the set is unbounded in ξ.
+            p, xi: The values to try. By default, 200 of each that span the set.
+            level: The nominal coverage.
+        """
+        return likelihood_ratio_set(self.checked_params["v0"], data, p, xi, level)
+
+    @suggests_keywords
+    def equal_premium_curve(self, xi: Any, premium: Any = None) -> EqualPremiumCurve:
+        """For each ``xi``, the ``p`` that gives this equity premium, and the worst case of that calibration.
+
+        Args:
+            xi: A list of values.
+            premium: The log of the expected gross excess return in a year. By default, this economy's.
+        """
+        xi = as_real(xi, "`xi`")
+        premium = self.prices().equity_premium if premium is None else as_real(premium, "`premium`")
+        require(xi.ndim <= 1 and xi.size > 0 and premium.ndim == 0, "Give a list of `xi` and one `premium`.")
+        curve = _equal_premium_curve(self, xi.reshape(-1), premium)
+        require(
+            jnp.isfinite(curve.p).any(),
+            "No disaster probability gives this `premium` at any of these `xi`. Give 0.06 for 6%, and values of `xi` "
+            "above `gamma`.",
+        )
+        return curve
