@@ -1,6 +1,7 @@
 """The ``darkmatter`` command: a report on a built-in economy."""
 
 import argparse
+import functools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -22,6 +23,8 @@ class _Study(NamedTuple):
     fit: dm.Fit | None = None
     c_test: dm.HypothesisTest | None = None
     interval: dm.FragilityInterval | None = None
+    prices: dict[str, Any] | None = None
+    period: str | None = None
 
 
 def _bill_rate(settings: dict[str, float]) -> _Study:
@@ -35,14 +38,27 @@ def _bill_rate(settings: dict[str, float]) -> _Study:
     return _Study(title, fit.params, interval.fragility, fit, dm.c_test(model, economy.params, data), interval)
 
 
-def _disaster(settings: dict[str, Any]) -> _Study:
+def _population(title: str, period: str, build: Callable[..., dm.models.Economy], settings: dict[str, Any]) -> _Study:
     for name in settings:
-        require_choice("setting", name, dm.models.RareDisaster().params)
-    economy = dm.models.RareDisaster(**settings)
-    return _Study("Rare disasters, in the population", economy.params, economy.fragility())
+        require_choice("setting", name, build().params)
+    economy = build(**settings)
+    title, prices = f"{title}, in the population", economy.prices()._asdict()
+    return _Study(title, economy.params, economy.fragility(), prices=prices, period=period)
 
 
-_ECONOMIES: dict[str, Callable[[dict[str, float]], _Study]] = {"bill-rate": _bill_rate, "disaster": _disaster}
+_POPULATIONS = {
+    "disaster": ("Rare disasters", "year", dm.models.RareDisaster),
+    "time-varying-disaster": ("Time-varying disasters, after Wachter (2013)", "year", dm.models.TimeVaryingDisaster),
+    "bansal-yaron": ("Long-run risk, after Bansal and Yaron (2004)", "month", dm.models.LongRunRisk.bansal_yaron),
+    "bansal-kiku-yaron": (
+        "Long-run risk, after Bansal, Kiku and Yaron (2012)",
+        "month",
+        dm.models.LongRunRisk.bansal_kiku_yaron,
+    ),
+}
+_ECONOMIES: dict[str, Callable[[dict[str, float]], _Study]] = {"bill-rate": _bill_rate} | {
+    name: functools.partial(_population, *entry) for name, entry in _POPULATIONS.items()
+}
 
 
 def _setting(text: str) -> tuple[str, float]:
@@ -65,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         "economy",
         nargs="?",
         default="bill-rate",
-        help="bill-rate (the default): a consumption model on US data; disaster: a rare-disaster economy",
+        help=f"bill-rate (the default), a consumption model on US data; or a calibration: {', '.join(_POPULATIONS)}",
     )
     parser.add_argument(
         "--set", type=_setting, action="append", default=[], metavar="NAME=NUMBER", help="change a parameter"
@@ -74,9 +90,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _listed(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} = {number(value)}" for name, value in values.items())
+
+
+def _floats(values: dict[str, Any] | None) -> dict[str, float] | None:
+    return None if values is None else {name: float(value) for name, value in values.items()}
+
+
 def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
-    values = ", ".join(f"{name} = {number(value)}" for name, value in study.params.items())
-    heading = Report(study.title, [f"Parameters: {values}."] if study.fit is None else []).text()
+    notes = [f"Parameters: {_listed(study.params)}."] if study.fit is None else []
+    notes += [f"Prices, in logs per {study.period}: {_listed(study.prices)}."] if study.prices else []
+    heading = Report(study.title, notes).text()
     rejected = study.c_test is not None and study.c_test.rejects
     caution = "The measure below assumes that the model holds, so do not rely on it here." if rejected else None
     parts = heading, study.fit, study.c_test, caution, study.fragility, study.interval, overfitting
@@ -87,7 +112,9 @@ def _as_json(economy: str, study: _Study, overfitting: dm.limits.Law) -> str:
     results = {"fit": study.fit, "c_test": study.c_test, "interval": study.interval, "overfitting": overfitting}
     document = {
         "economy": economy,
-        "params": {name: float(value) for name, value in study.params.items()},
+        "params": _floats(study.params),
+        "prices": _floats(study.prices),
+        "period": study.period,
         **study.fragility.to_dict(),
         **{name: None if result is None else result.to_dict() for name, result in results.items()},
     }

@@ -5,6 +5,7 @@ The terms are the log of the worst case, the baseline test's distance beyond its
 and the distances beyond any bounds.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from darkmatter_jax.inputs.functions import trace_function
 from darkmatter_jax.inputs.model import as_names
 from darkmatter_jax.inputs.parameters import flatten
 from darkmatter_jax.measure import Fragility
-from darkmatter_jax.models.constrained import FEASIBILITY, Goal, Linearised
+from darkmatter_jax.models.constrained import FEASIBILITY, Goal, Outcome, minimise
 from darkmatter_jax.models.economy import Economy
 from darkmatter_jax.numerics.tracing import Program
 
@@ -38,23 +39,19 @@ def named_prices(economy: Economy) -> dict[str, Any]:
 
 
 @jax.jit
-def _forward(program: Program, arguments: list[Array]) -> tuple[list[Array], Any]:
-    return jax.vjp(program, arguments)
-
-
-@jax.jit
-def _backward(pull_back: Any, weights: list[Array]) -> Array:
-    return pull_back(weights)[0][0]
+def _linearise(program: Program, point: Array) -> tuple[Array, list[Array]]:
+    """The Jacobian of a program's first output, and all its outputs."""
+    return jax.jacrev(lambda point: ((outputs := program([point]))[0], outputs), has_aux=True)(point)
 
 
 def _critical_value(level: float, df: int, covariance_df: float) -> float:
     """The statistic at which the test's own p-value is 1 − level."""
-    from scipy import stats  # slow to import
+    from scipy import special  # slow to import
 
     if np.isinf(covariance_df):
-        return float(stats.chi2.ppf(level, df))
+        return float(special.chdtri(df, 1 - level))
     left = covariance_df - df + 1
-    return float(stats.f.ppf(level, df, left) * covariance_df * df / left)
+    return float(special.fdtri(df, left, level) * covariance_df * df / left)
 
 
 class CalibrationSpace:
@@ -80,16 +77,20 @@ class CalibrationSpace:
         self.low, self.high = self._checked_bounds(bounds)
         test = economy.baseline_test(data)
         require(np.isfinite(test.pvalue), "The sample is too short for the baseline test to have a p-value.")
-        self._df, self._critical = test.df, (np.nan, np.nan)
+        self._df = test.df
 
-        def outputs(varied: Array) -> dict[str, Array]:
+        def size(varied: Array) -> Array:
+            return logsumexp(_NORM * jnp.log(measure(self.economy_at(varied)).eigenvalues)) / _NORM
+
+        def conditions(varied: Array) -> dict[str, Array]:
             moved = self.economy_at(varied)
             test, prices = moved.baseline_test(data), named_prices(moved)
-            size = logsumexp(_NORM * jnp.log(measure(moved).eigenvalues)) / _NORM
-            terms = [size, jnp.sqrt(1 + test.statistic), *(prices[name] for name in self.targets)]
-            return {"terms": jnp.stack(terms), "covariance_df": jax.lax.stop_gradient(test.covariance_df)}
+            terms = jnp.stack([jnp.sqrt(1 + test.statistic), *(prices[name] for name in self.targets)])
+            return {"terms": terms, "covariance_df": test.covariance_df}
 
-        self._program = trace_function(outputs, flatten(self._origin)[0]).program
+        # Apart, the costly measure is compiled once for all targets and data, and only if those can be met.
+        layout = flatten(self._origin)[0]
+        self._size, self._conditions = (trace_function(each, layout).program for each in (size, conditions))
         self._scale(Sample(data).rows)
 
     def _checked_targets(self, targets: Mapping[str, Any]) -> dict[str, float]:
@@ -117,22 +118,20 @@ class CalibrationSpace:
         return low, high
 
     def _scale(self, rows: int) -> None:
-        (terms, _), pull_back = _forward(self._program, [self._origin])
-        jacobian = np.stack([_backward(pull_back, [row, np.zeros(())]) for row in np.eye(len(terms))])
+        jacobian, (terms, _) = jax.device_get(_linearise(self._conditions, self._origin))
         if not (finite := np.isfinite(jacobian).all(axis=0)).all():
             broken = [name for name, fine in zip(self.names, finite, strict=True) if not fine]
             raise ValueError(f"The derivative in {listing(broken)} is not finite here. Start from another value.")
         errors = dict(zip(self.start.names, (rows * np.diag(self.start.baseline_information)) ** -0.5, strict=True))
         # The baseline gives other parameters no standard error. A step in one moves it or some term by a tenth.
-        sizes = np.maximum(np.abs(terms[_FIRST_TARGET:]), np.abs(list(self.targets.values())))
-        sizes = np.concatenate([[1.0, 1.0], np.where(sizes > 0, sizes, 1)])
+        sizes = np.maximum(np.abs(terms), np.abs([0, *self.targets.values()]))
+        sizes = np.where(sizes > 0, sizes, 1)
         with np.errstate(divide="ignore"):
             steps = np.maximum(np.abs(jacobian / sizes[:, None]).max(axis=0), np.where(self._origin, 0, 1)) ** -1
         steps = 0.1 * np.minimum(steps, np.where(self._origin, np.abs(self._origin), np.inf))
         self._steps = np.array([errors.get(name, step) for name, step in zip(self.names, steps, strict=True)])
         slopes = np.linalg.norm(jacobian * self._steps, axis=1)
-        self._units = np.where(slopes > 1e-9 * sizes, slopes, sizes)
-        self._units[:_FIRST_TARGET] = 1
+        self._units = np.concatenate([np.ones(_FIRST_TARGET), np.where(slopes > 1e-9 * sizes, slopes, sizes)[1:]])
 
     def economy_at(self, varied: Any) -> Economy:
         """The economy with these values of the varied parameters."""
@@ -152,27 +151,27 @@ class CalibrationSpace:
         """Which term is the miss of this target."""
         return _FIRST_TARGET + list(self.targets).index(name)
 
-    def linearise(self, point: np.ndarray) -> Linearised:
-        """The terms at a point of the search, and their derivative."""
+    def _terms(self, point: np.ndarray, *, measured: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The terms at a point of the search, and their Jacobian. The measure's is 0 unless it is wanted."""
         values = self.values_at(point)
-        (raw, covariance_df), pull_back = _forward(self._program, [values])
-        if (covariance_df := float(covariance_df)) != self._critical[0]:
-            self._critical = covariance_df, _critical_value(self.level, self._df, covariance_df)
+        jacobian, (raw, covariance_df) = jax.device_get(_linearise(self._conditions, values))
+        slope, size = np.zeros_like(values), 0.0
+        if measured and np.isfinite(raw).all():
+            slope, (size,) = jax.device_get(_linearise(self._size, values))
         # The margin keeps a point that is feasible to within tolerance on the accepted side.
-        goals = [0.0, np.sqrt(1 + self._critical[1]) - 2 * FEASIBILITY, *self.targets.values()]
+        edge = np.sqrt(1 + _critical_value(self.level, self._df, float(covariance_df))) - 2 * FEASIBILITY
+        main = (np.append(size, raw) - [0.0, edge, *self.targets.values()]) / self._units
         beyond = np.maximum(np.stack([self.low - values, values - self.high]) / self._steps, -1e9)
+        slopes, identity = np.vstack([slope, jacobian]) * self._steps / self._units[:, None], np.eye(len(values))
+        return np.append(main, beyond), np.vstack([slopes, -identity, identity])
 
-        def gradient(weights: np.ndarray) -> np.ndarray:
-            main, (below, above) = weights[: len(goals)], weights[len(goals) :].reshape(2, -1)
-            return np.asarray(_backward(pull_back, [main / self._units, np.zeros(())])) * self._steps + above - below
-
-        return np.concatenate([(np.asarray(raw) - goals) / self._units, beyond.ravel()]), gradient
-
-    def goal(self, nearest: list[str] | None = None) -> Goal:
-        """The least fragile calibration or, given some targets' names, the one that comes nearest to those."""
+    def search(self, start: np.ndarray, nearest: list[str] | None = None) -> Outcome:
+        """Look for the least fragile calibration or, given some targets' names, the one that is nearest to those."""
         index = np.arange(_FIRST_TARGET + len(self.targets) + 2 * len(self.names))
-        is_target = np.isin(index, [self.slot(name) for name in self.targets])
         at_most = (index == _TEST) | (index >= _FIRST_TARGET + len(self.targets))
+        named = np.isin(index, [self.slot(name) for name in (self.targets if nearest is None else nearest)])
         if nearest is None:
-            return Goal(1.0 * (index == _MEASURE), 0.0 * index, is_target, at_most)
-        return Goal(0.0 * index, 1.0 * np.isin(index, [self.slot(name) for name in nearest]), index < 0, at_most)
+            goal = Goal(linear=1.0 * (index == _MEASURE), quadratic=0.0 * index, equal=named, at_most=at_most)
+        else:
+            goal = Goal(linear=0.0 * index, quadratic=1.0 * named, equal=index < 0, at_most=at_most)
+        return minimise(functools.partial(self._terms, measured=nearest is None), start, goal)

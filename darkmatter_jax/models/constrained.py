@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-Linearised = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]
-"""The terms at a point, which are NaN outside the domain, and the gradient of any weighted sum of them."""
+Linearise = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""From a point to the terms there, which are NaN outside the domain, and their Jacobian."""
 
 # The caller scales the unknowns and the terms so that a change of 1 is a large one.
 FEASIBILITY = 1e-9
@@ -94,19 +94,19 @@ def _descend(evaluate: Callable[[np.ndarray], _Point], start: np.ndarray, tolera
     return point
 
 
-def minimise(linearise: Callable[[np.ndarray], Linearised], start: np.ndarray, goal: Goal) -> Outcome:
+def minimise(linearise: Linearise, start: np.ndarray, goal: Goal) -> Outcome:
     """A local minimum from ``start``. It has converged only if it is feasible and its Lagrangian is stationary."""
     constrained = goal.equal | goal.at_most
     multipliers, penalty, violation, tolerance = np.zeros(len(constrained)), _FIRST_PENALTY, np.inf, 1e-2
 
     def evaluate(at: np.ndarray) -> _Point:
-        terms, pull_back = linearise(at)
+        terms, jacobian = linearise(at)
         if not np.isfinite(terms).all():
             return _Point(at, np.inf, np.full_like(at, np.nan), terms, multipliers)
         linear, quadratic = goal.linear + multipliers, goal.quadratic + penalty * constrained
         binding = np.where(goal.at_most, np.maximum(terms, -multipliers / penalty), terms)
         weights = linear + quadratic * binding
-        return _Point(at, binding @ (linear + quadratic * binding / 2), pull_back(weights), terms, weights)
+        return _Point(at, binding @ (linear + quadratic * binding / 2), weights @ jacobian, terms, weights)
 
     point, stuck = evaluate(start), 0
     for _ in range(_ROUNDS):

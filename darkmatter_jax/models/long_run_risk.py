@@ -12,7 +12,7 @@ from darkmatter_jax.inputs.checks import require_count, require_key, suggests_ke
 from darkmatter_jax.inputs.model import Model
 from darkmatter_jax.models.annual import FEWEST_YEARS, MONTHS, AnnualMoments, aggregated_statistics, observed_statistics
 from darkmatter_jax.models.economy import Economy, Values, preference_roles
-from darkmatter_jax.models.long_run_solution import solve
+from darkmatter_jax.models.long_run_solution import Solution, solve
 from darkmatter_jax.models.long_run_states import floored, variance_deviation, variance_rule, x_variance
 from darkmatter_jax.models.quadrature import normal_rule
 from darkmatter_jax.numerics.batching import chunk_size, map_in_chunks
@@ -88,9 +88,9 @@ def _expected_variance(p: Values, variance: Array) -> Array:
     return p["sigma"] ** 2 + p["nu"] * (variance - p["sigma"] ** 2)
 
 
-def _priced_return(p: Values, variance: Array, consumption: Array, x: Array, risk: Array, dividend: Array) -> Array:
+def _priced_return(p: Values, solution: Solution, variance: Array, innovations: tuple[Array, ...]) -> Array:
     """The log excess return that the solution gives, from the starting variance and the four innovations."""
-    solution = solve(p)
+    consumption, x, risk, dividend = innovations
     news = p["phi_dc"] * consumption + solution.x_loading * x + solution.variance_loading * risk + dividend
     return solution.excess_return.mean + solution.excess_return.by_variance * (variance - p["sigma"] ** 2) + news
 
@@ -102,7 +102,7 @@ def _outcomes(p: Values, x: Array, variance: Array, shocks: Any) -> dict[str, Ar
     dividend, noise = p["phi_dd"] * scale * shocks[3], p["phi_r"] * scale * shocks[4]
     solution, next_x, next_variance = solve(p), p["rho"] * x + to_x, _expected_variance(p, variance) + risk
     rate = solution.risk_free_rate.at(x, variance - p["sigma"] ** 2)
-    excess_return = _priced_return(p, variance, consumption, to_x, risk, dividend)
+    excess_return = _priced_return(p, solution, variance, (consumption, to_x, risk, dividend))
     return {
         "x": x,
         "variance": variance,
@@ -176,8 +176,8 @@ def _baseline(p: Values, d: Values) -> dict[str, Array]:
 
 
 def _restrictions(p: Values, d: Values) -> dict[str, Array]:
-    consumption, x, risk, dividend = _innovations(p, d)
-    error = d["excess_return"] - _priced_return(p, d["variance"], consumption, x, risk, dividend)
+    consumption, x, risk, dividend = innovations = _innovations(p, d)
+    error = d["excess_return"] - _priced_return(p, solve(p), d["variance"], innovations)
     return {
         "equity_premium": error,
         "premium_slope": error * (d["variance"] - p["sigma"] ** 2),

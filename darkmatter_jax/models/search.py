@@ -14,7 +14,7 @@ from darkmatter_jax.inputs.parameters import flatten
 from darkmatter_jax.measure import Fragility
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.models.calibration_space import CalibrationSpace, named_prices
-from darkmatter_jax.models.constrained import Outcome, minimise
+from darkmatter_jax.models.constrained import Outcome
 from darkmatter_jax.models.economy import Economy
 from darkmatter_jax.numerics.status import EstimationError, is_traced
 from darkmatter_jax.report import Printable, Report, Table, number
@@ -94,7 +94,7 @@ def _missed(space: CalibrationSpace, outcome: Outcome, names: list[str]) -> list
 
 def _feasible_point(space: CalibrationSpace) -> np.ndarray:
     """A point that the data accept and that meets the targets, or an error that says which is out of reach."""
-    accepted = minimise(space.linearise, np.zeros(len(space.names)), space.goal(nearest=[]))
+    accepted = space.search(np.zeros(len(space.names)), nearest=[])
     if not accepted.feasible:
         _fail(
             space,
@@ -103,13 +103,13 @@ def _feasible_point(space: CalibrationSpace) -> np.ndarray:
             "the baseline's estimates, vary more parameters, or widen the bounds.",
         )
     names = list(space.targets)
-    joint = minimise(space.linearise, accepted.point, space.goal(nearest=names))
+    joint = space.search(accepted.point, nearest=names)
     if not (missed := _missed(space, joint, names)):
         return joint.point
 
     # A compromise misses every target a little, so each is tried alone before it is blamed.
     alone = {
-        name: joint if len(names) == 1 else minimise(space.linearise, accepted.point, space.goal(nearest=[name]))
+        name: joint if len(names) == 1 else space.search(accepted.point, nearest=[name])
         for name in missed
     }
     blamed = {name: outcome for name, outcome in alone.items() if _missed(space, outcome, [name])}
@@ -118,11 +118,14 @@ def _feasible_point(space: CalibrationSpace) -> np.ndarray:
         for name, outcome in (blamed or dict.fromkeys(missed, joint)).items()
     )
     subject = f"the target {listing(blamed)}" if blamed else f"the targets {listing(missed)} together"
+    last = next(iter(blamed.values()), joint)
+    stalled = " The search stalled, perhaps at the edge of the valid calibrations, so bounds may take it further."
     _fail(
         space,
-        next(iter(blamed.values()), joint),
+        last,
         f"No calibration was found that meets {subject} and that the baseline data accept: {misses}. Targets are per "
-        "period and not in percent. Relax them, vary more parameters, or widen the bounds.",
+        "period and not in percent. Relax them, vary more parameters, or widen the bounds."
+        + ("" if last.converged else stalled),
     )
 
 
@@ -162,7 +165,7 @@ def least_fragile(
         return economy.fragility(feature, **simulation or {})
 
     space = CalibrationSpace(economy, targets, data, vary, bounds or {}, float(require_level(level)), measure)
-    outcome = minimise(space.linearise, _feasible_point(space), space.goal())
+    outcome = space.search(_feasible_point(space))
     if not outcome.converged:
         _fail(
             space,
