@@ -36,7 +36,7 @@ def disaster_map(points=100, rounds=5):
     return contest(f"Disaster fragility map, {points} × {points}", ours, {PEER: peer}, rounds, rtol=1e-5)
 
 
-def _long_run_contest(work, paths, rounds, **options):
+def _long_run_contest(work, paths, rounds, /, **options):
     economy = dm.models.LongRunRisk.bansal_kiku_yaron()
 
     def peer():

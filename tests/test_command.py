@@ -30,12 +30,22 @@ def test_a_built_in_economy(capsys):
     assert "17,204" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", ["time-varying-disaster", "bansal-yaron", "bansal-kiku-yaron"])
+def test_every_economy_reports_as_text_and_json(capsys, name):
+    main([name, "--json", "--set", "sigma=0.008"])
+    report = json.loads(capsys.readouterr().out)
+    assert (report["params"]["sigma"], report["monte_carlo_error"]) == (0.008, 0)
+    main([name, "--set", "sigma=0.008"])
+    assert f"equity_premium = {report['prices']['equity_premium']:.4g}" in " ".join(capsys.readouterr().out.split())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["disastr"], "Did you mean 'disaster'"),
         (["disaster", "--set", "xii=4"], "Did you mean 'xi'"),
         (["disaster", "--set", "xi=2"], "infinite"),
+        (["bansal-yaron", "--set", "rho=1"], "stationary"),
         (["--set", "gamma"], "NAME=NUMBER"),
         (["--set", "gamma=nan"], "NAME=NUMBER"),
     ],

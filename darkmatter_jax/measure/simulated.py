@@ -28,7 +28,7 @@ from darkmatter_jax.measure.spectrum import compare, information_roots
 from darkmatter_jax.numerics.batching import map_lanes
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.pytrees import is_key, pytree, static
-from darkmatter_jax.numerics.status import Status, has_failed, is_traced
+from darkmatter_jax.numerics.status import Status, has_failed, is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
 
 PATHS, PERIODS = 32, 2**15
@@ -50,10 +50,7 @@ class _Simulation:
         columns, program = self.simulator([key_data]), self.moments.program
         pairs = zip(program.arrays, self.columns, strict=True)
         arrays = tuple(array if column is None else columns[column] for array, column in pairs)
-        finite = jnp.array([jnp.isfinite(columns[column]).all() for column in self.columns if column is not None]).all()
-        return dataclasses.replace(
-            self.moments, program=dataclasses.replace(program, arrays=arrays), data_is_finite=finite
-        )
+        return dataclasses.replace(self.moments, program=dataclasses.replace(program, arrays=arrays))
 
     def series(self, key_data: Array) -> Array:
         moments = self.path(key_data)
@@ -83,8 +80,17 @@ def _join(
 
 def _summarise(shared: tuple[_Simulation, Covariance], key_data: Array) -> _Summary:
     moments, covariance = shared[0].path(key_data), shared[1]
-    series, signature = moments(moments.point), moments.signature
-    jacobian = mean_jacobian(moments, jnp.asarray(1 / signature.rows))
+    pairs = zip(moments.program.arrays, shared[0].columns, strict=True)
+    # A comparison in the moments could turn a missing value into a number.
+    finite = jnp.array([jnp.isfinite(array).all() for array, column in pairs if column is not None]).all()
+    series, signature = nan_unless(finite, moments(moments.point)), moments.signature
+    # The branch also keeps XLA from fusing the simulator into the derivatives, which ran four times as slowly.
+    jacobian = lax.cond(
+        finite,
+        lambda moments: mean_jacobian(moments, jnp.asarray(1 / signature.rows)),
+        lambda moments: jnp.full((len(series), len(signature.free)), jnp.nan),
+        moments,
+    )
     return series.mean(axis=1), jacobian, covariance.estimate(series, signature.moment_names)
 
 

@@ -19,7 +19,7 @@ from darkmatter_jax.inputs.model import Model, require_model
 from darkmatter_jax.measure import Fragility, population_fragility, simulated_fragility
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.measure.simulated import PATHS, PERIODS
-from darkmatter_jax.numerics.status import is_traced, nan_unless
+from darkmatter_jax.numerics.status import has_failed, is_traced, nan_unless
 
 Values = Mapping[str, Any]
 """Parameters or columns, by name."""
@@ -132,16 +132,35 @@ class Economy(eqx.Module):
             paths, periods: How many independent paths to simulate, and their length. Memory grows only with the
                 length, which must be long beside the memory of the moments.
         """
+        require_64_bit()
         require_choice("method", method, (None, "quadrature", "simulation"))
         require_model(self.model)
-        if method != "simulation" and (rule := self.quadrature()) is not None:
-            nodes, weights = rule
-            weights = nan_unless(self.is_valid, as_real(weights, "The quadrature's weights"))
-            return population_fragility(self.model, self.params, nodes, weights, feature)
+        if method != "simulation" and (result := self._by_quadrature(feature)) is not None:
+            return result
         require(method != "quadrature", f"{type(self).__name__} has no `quadrature`. Leave `method` unset.")
         key = jax.random.key(0) if key is None else key
         options: dict[str, Any] = {"key": key, "paths": paths, "periods": periods, "valid": self.is_valid}
         return simulated_fragility(self.model, self.params, self.simulate, self.covariance, feature, **options)
+
+    def _by_quadrature(self, feature: Feature | None) -> Fragility | None:
+        # Our own economies read no globals, so their trace can be kept. A user's is made afresh, as is an error's.
+        if feature is None and type(self).__module__.startswith("darkmatter_jax."):
+            result = _integrate_built_in(self)
+            if result is None or not has_failed(result):
+                return result
+        return _integrate(self, feature)
+
+
+def _integrate(economy: Economy, feature: Feature | None) -> Fragility | None:
+    if (rule := economy.quadrature()) is None:
+        return None
+    weights = nan_unless(economy.is_valid, as_real(rule[1], "The quadrature's weights"))
+    return population_fragility(economy.model, economy.params, rule[0], weights, feature)
+
+
+@jax.jit
+def _integrate_built_in(economy: Economy) -> Fragility | None:
+    return _integrate(economy, None)
 
 
 @jax.jit

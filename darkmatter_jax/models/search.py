@@ -108,10 +108,7 @@ def _feasible_point(space: CalibrationSpace) -> np.ndarray:
         return joint.point
 
     # A compromise misses every target a little, so each is tried alone before it is blamed.
-    alone = {
-        name: joint if len(names) == 1 else space.search(accepted.point, nearest=[name])
-        for name in missed
-    }
+    alone = {name: joint if len(names) == 1 else space.search(accepted.point, nearest=[name]) for name in missed}
     blamed = {name: outcome for name, outcome in alone.items() if _missed(space, outcome, [name])}
     misses = "; ".join(
         f"{name!r} came no nearer to {space.targets[name]:.6g} than {space.price_at(outcome.terms, name):.6g}"
