@@ -90,7 +90,7 @@ def test_what_cannot_be_met_is_named(targets, options, message):
 
 
 def test_a_search_that_runs_to_the_edge_of_the_model_is_an_error():
-    with pytest.raises(dm.EstimationError, match="did not converge"):
+    with pytest.raises(dm.EstimationError, match=r"did not converge.*refused: The disaster probability"):
         least_fragile(RareDisaster(), {}, century())
 
 

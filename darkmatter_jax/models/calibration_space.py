@@ -30,6 +30,9 @@ from darkmatter_jax.numerics.tracing import Program
 # λ₁ by 0.14% at such a tie, and by less than 1e-12 when they are 5% apart.
 _NORM = 500
 _MEASURE, _TEST, _FIRST_TARGET = 0, 1, 2
+# In steps of the search: how far to look for the edge of the valid calibrations, and how far to back away from it.
+_PROBE, _RETREAT = 0.01, 0.5
+_ATTEMPTS_AT_TARGETS, _ATTEMPTS_AT_MINIMUM = 12, 3
 
 
 def named_prices(economy: Economy) -> dict[str, Any]:
@@ -151,7 +154,7 @@ class CalibrationSpace:
         """Which term is the miss of this target."""
         return _FIRST_TARGET + list(self.targets).index(name)
 
-    def _terms(self, point: np.ndarray, *, measured: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _terms(self, point: np.ndarray, *, measured: bool, level: float) -> tuple[np.ndarray, np.ndarray]:
         """The terms at a point of the search, and their Jacobian. The measure's is 0 unless it is wanted."""
         values = self.values_at(point)
         jacobian, (raw, covariance_df) = jax.device_get(_linearise(self._conditions, values))
@@ -159,13 +162,31 @@ class CalibrationSpace:
         if measured and np.isfinite(raw).all():
             slope, (size,) = jax.device_get(_linearise(self._size, values))
         # The margin keeps a point that is feasible to within tolerance on the accepted side.
-        edge = np.sqrt(1 + _critical_value(self.level, self._df, float(covariance_df))) - 2 * FEASIBILITY
+        edge = np.sqrt(1 + _critical_value(level, self._df, float(covariance_df))) - 2 * FEASIBILITY
         main = (np.append(size, raw) - [0.0, edge, *self.targets.values()]) / self._units
         beyond = np.maximum(np.stack([self.low - values, values - self.high]) / self._steps, -1e9)
         slopes, identity = np.vstack([slope, jacobian]) * self._steps / self._units[:, None], np.eye(len(values))
         return np.append(main, beyond), np.vstack([slopes, -identity, identity])
 
-    def search(self, start: np.ndarray, nearest: list[str] | None = None) -> Outcome:
+    def _refusal(self, point: np.ndarray) -> str | None:
+        try:
+            self.economy_at(self.values_at(point))
+        except ValueError as refusal:
+            return str(refusal)
+        return None
+
+    def obstacles(self, point: np.ndarray) -> list[tuple[np.ndarray, str]]:
+        """The moves of one parameter that at once leave the valid calibrations, each with its refusal."""
+        moves = np.concatenate([np.eye(len(point)), -np.eye(len(point))])
+        return [(move, refusal) for move in moves if (refusal := self._refusal(point + _PROBE * move))]
+
+    def _backed_away(self, point: np.ndarray) -> np.ndarray | None:
+        if not (moves := [move for move, _ in self.obstacles(point)]):
+            return None
+        trials = (point - _RETREAT / 2**halvings * np.sum(moves, axis=0) for halvings in range(6))
+        return next((trial for trial in trials if self._refusal(trial) is None), None)
+
+    def search(self, start: np.ndarray, nearest: list[str] | None = None, level: float | None = None) -> Outcome:
         """Look for the least fragile calibration or, given some targets' names, the one that is nearest to those."""
         index = np.arange(_FIRST_TARGET + len(self.targets) + 2 * len(self.names))
         at_most = (index == _TEST) | (index >= _FIRST_TARGET + len(self.targets))
@@ -174,4 +195,11 @@ class CalibrationSpace:
             goal = Goal(linear=1.0 * (index == _MEASURE), quadratic=0.0 * index, equal=named, at_most=at_most)
         else:
             goal = Goal(linear=0.0 * index, quadratic=1.0 * named, equal=index < 0, at_most=at_most)
-        return minimise(functools.partial(self._terms, measured=nearest is None), start, goal)
+        terms = functools.partial(self._terms, measured=nearest is None, level=level or self.level)
+        outcome = minimise(terms, start, goal)
+        # The terms do not see the edge of the valid calibrations coming, so a search can stall on it with a way round.
+        for _ in range(1, _ATTEMPTS_AT_MINIMUM if nearest is None else _ATTEMPTS_AT_TARGETS):
+            if outcome.converged or (further := self._backed_away(outcome.point)) is None:
+                break
+            outcome = minimise(terms, further, goal)
+        return outcome

@@ -106,7 +106,7 @@ def minimise(linearise: Linearise, start: np.ndarray, goal: Goal) -> Outcome:
         linear, quadratic = goal.linear + multipliers, goal.quadratic + penalty * constrained
         binding = np.where(goal.at_most, np.maximum(terms, -multipliers / penalty), terms)
         weights = linear + quadratic * binding
-        return _Point(at, binding @ (linear + quadratic * binding / 2), weights @ jacobian, terms, weights)
+        return _Point(at, float(binding @ (linear + quadratic * binding / 2)), weights @ jacobian, terms, weights)
 
     point, stuck = evaluate(start), 0
     for _ in range(_ROUNDS):
@@ -118,7 +118,7 @@ def minimise(linearise: Linearise, start: np.ndarray, goal: Goal) -> Outcome:
         if violation < FEASIBILITY and stationary and tolerance < _STATIONARITY:
             return Outcome(point.at, point.terms, feasible=True, converged=True)
         stuck = stuck + 1 if not stationary and np.abs(point.at - before).max() < FEASIBILITY else 0
-        if penalty > _LARGEST_PENALTY or stuck > 4 or not np.abs(point.at).max() < _FARTHEST:
+        if penalty > _LARGEST_PENALTY or stuck > 2 or not np.abs(point.at).max() < _FARTHEST:
             break
         multipliers, tolerance = updated, max(tolerance / 10, FEASIBILITY)
         penalty *= 10 if violation > max(previous / 5, FEASIBILITY) else 1

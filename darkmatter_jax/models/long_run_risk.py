@@ -34,7 +34,7 @@ _BANSAL_YARON = {
     "phi_r": 3.0,
     "variance_floor": 1e-10,
 }
-_BANSAL_KIKU_YARON = {
+_BANSAL_KIKU_YARON: dict[str, Any] = {
     "rho": 0.975,
     "phi_x": 0.038,
     "sigma": 0.0072,
@@ -128,8 +128,9 @@ def _simulate(p: Values, key: Array, periods: int) -> dict[str, Array]:
         return (next_x, _expected_variance(p, variance) + p["sigma_w"] * shocks[1]), state
 
     variance = p["sigma"] ** 2 + variance_deviation(p) * start[0]
-    _, states = lax.scan(advance, (jnp.sqrt(x_variance(p, variance)) * start[1], variance), (shocks[1], shocks[2]))
-    return _outcomes(p, *states, shocks)
+    x = jnp.sqrt(x_variance(p, variance)) * start[1]
+    _, (x, variance) = lax.scan(advance, (x, variance), (shocks[1], shocks[2]))
+    return _outcomes(p, x, variance, shocks)
 
 
 @jax.jit
@@ -138,7 +139,7 @@ def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
     (variances, variance_weights), (normals, normal_weights) = variance_rule(p), normal_rule(_SHOCKS + 1)
     x = jnp.outer(jnp.sqrt(x_variance(p, variances)), normals[-1])
     nodes = _outcomes(p, x, jnp.broadcast_to(variances[:, None], x.shape), normals)
-    return jax.tree.map(jnp.ravel, nodes), jnp.outer(variance_weights, normal_weights).ravel()
+    return jax.tree.map(jnp.ravel, nodes), (variance_weights[:, None] * normal_weights).ravel()
 
 
 @jax.jit(static_argnums=(2, 3))

@@ -22,6 +22,8 @@ from darkmatter_jax.report import Printable, Report, Table, number
 # A miss this small, in steps of the search, is within reach of the constrained search that follows.
 _WITHIN_REACH = 1e-4
 _ON_THE_EDGE = 1e-6
+# The confidence set at this level is a small neighbourhood of the estimates.
+_INNER_LEVEL = 1e-4
 
 
 class LeastFragile(Printable):
@@ -59,7 +61,7 @@ class LeastFragile(Printable):
 
     def report(self) -> Report:
         (layout, before), (_, after) = flatten(self.start.params), flatten(self.params)
-        rows = [
+        rows: list[list[Any]] = [
             # Enough digits to show the move, or the distance from 1 of a persistence.
             [name, *(number(value, min(abs(new - old), abs(1 - value))) for value in (old, new))]
             for name, old, new in zip(layout.names, before, after, strict=True)
@@ -85,15 +87,37 @@ def _fail(space: CalibrationSpace, outcome: Outcome, message: str) -> NoReturn:
     """Raise, with the last parameters as the partial result. They are no answer, so they get no report."""
     values = dict(zip(space.names, space.values_at(outcome.point).tolist(), strict=True))
     where = ", ".join(f"{name} = {value:.6g}" for name, value in values.items())
-    raise EstimationError(f"{message} The search ended at {where}.", values)
+    refusals = " ".join(dict.fromkeys(refusal for _, refusal in space.obstacles(outcome.point)))
+    beyond = f" Calibrations just beyond it are refused: {refusals}" if refusals else ""
+    raise EstimationError(f"{message} The search ended at {where}.{beyond}", values)
 
 
 def _missed(space: CalibrationSpace, outcome: Outcome, names: list[str]) -> list[str]:
     return [name for name in names if not abs(outcome.terms[space.slot(name)]) < _WITHIN_REACH]
 
 
-def _feasible_point(space: CalibrationSpace) -> np.ndarray:
-    """A point that the data accept and that meets the targets, or an error that says which is out of reach."""
+def _explain_misses(space: CalibrationSpace, accepted: np.ndarray, joint: Outcome) -> NoReturn:
+    """Name the targets that are out of reach. A compromise misses every one a little, so each is tried alone."""
+    missed = _missed(space, joint, list(space.targets))
+    alone = {name: joint if len(space.targets) == 1 else space.search(accepted, nearest=[name]) for name in missed}
+    blamed = {name: outcome for name, outcome in alone.items() if _missed(space, outcome, [name])}
+    misses = "; ".join(
+        f"{name!r} came no nearer to {space.targets[name]:.6g} than {space.price_at(outcome.terms, name):.6g}"
+        for name, outcome in (blamed or dict.fromkeys(missed, joint)).items()
+    )
+    subject = f"the target {listing(blamed)}" if blamed else f"the targets {listing(missed)} together"
+    last = next(iter(blamed.values()), joint)
+    _fail(
+        space,
+        last,
+        f"No calibration was found that meets {subject} and that the baseline data accept: {misses}. Targets are per "
+        "period and not in percent. Relax them, vary more parameters, or widen the bounds."
+        + ("" if last.converged else " The search stalled, so another start may come nearer."),
+    )
+
+
+def _minimum(space: CalibrationSpace) -> np.ndarray:
+    """Reach the baseline's confidence set, then the targets, then the minimum; or say which step failed."""
     accepted = space.search(np.zeros(len(space.names)), nearest=[])
     if not accepted.feasible:
         _fail(
@@ -104,26 +128,22 @@ def _feasible_point(space: CalibrationSpace) -> np.ndarray:
         )
     names = list(space.targets)
     joint = space.search(accepted.point, nearest=names)
-    if not (missed := _missed(space, joint, names)):
-        return joint.point
-
-    # A compromise misses every target a little, so each is tried alone before it is blamed.
-    alone = {name: joint if len(names) == 1 else space.search(accepted.point, nearest=[name]) for name in missed}
-    blamed = {name: outcome for name, outcome in alone.items() if _missed(space, outcome, [name])}
-    misses = "; ".join(
-        f"{name!r} came no nearer to {space.targets[name]:.6g} than {space.price_at(outcome.terms, name):.6g}"
-        for name, outcome in (blamed or dict.fromkeys(missed, joint)).items()
-    )
-    subject = f"the target {listing(blamed)}" if blamed else f"the targets {listing(missed)} together"
-    last = next(iter(blamed.values()), joint)
-    stalled = " The search stalled, perhaps at the edge of the valid calibrations, so bounds may take it further."
-    _fail(
-        space,
-        last,
-        f"No calibration was found that meets {subject} and that the baseline data accept: {misses}. Targets are per "
-        "period and not in percent. Relax them, vary more parameters, or widen the bounds."
-        + ("" if last.converged else stalled),
-    )
+    if _missed(space, joint, names):
+        # The near edge of the set can lie in a weakly identified corner, with no way to the targets.
+        accepted = space.search(accepted.point, nearest=[], level=_INNER_LEVEL)
+        joint = space.search(accepted.point, nearest=names)
+    if _missed(space, joint, names):
+        _explain_misses(space, accepted.point, joint)
+    least = space.search(joint.point)
+    if not least.converged:
+        _fail(
+            space,
+            least,
+            "The search for the least fragile calibration did not converge. Fragility may keep falling towards the "
+            "edge of the valid calibrations, or without end. Hold it back with `bounds`, or with a further target such "
+            "as a price-dividend ratio.",
+        )
+    return least.point
 
 
 @suggests_keywords
@@ -162,17 +182,10 @@ def least_fragile(
         return economy.fragility(feature, **simulation or {})
 
     space = CalibrationSpace(economy, targets, data, vary, bounds or {}, float(require_level(level)), measure)
-    outcome = space.search(_feasible_point(space))
-    if not outcome.converged:
-        _fail(
-            space,
-            outcome,
-            "The search for the least fragile calibration did not converge. Fragility may keep falling towards the "
-            "edge of the valid calibrations, or without end. Give `bounds`, or try another start.",
-        )
-    unclipped = space.values_at(outcome.point)
+    point = _minimum(space)
+    unclipped = space.values_at(point)
     found = space.economy_at(np.clip(unclipped, space.low, space.high))
-    room = _ON_THE_EDGE * (space.values_at(outcome.point + 1) - unclipped)
+    room = _ON_THE_EDGE * (space.values_at(point + 1) - unclipped)
     at_bound = np.minimum(unclipped - space.low, space.high - unclipped) < room
     prices = named_prices(found)
     return LeastFragile(
