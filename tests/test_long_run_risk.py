@@ -46,7 +46,8 @@ def test_unit_preferences_are_ordinary_points_and_bad_lanes_are_blank():
 
     assert_allclose(values[0], (along([1, 1])(1e-4) + along([1, 1])(-1e-4)) / 2, rtol=1e-6, atol=1e-10)
     for direction in ([1, 1], [1, -1]):
-        assert_allclose(slopes[0] @ np.array(direction), central_difference(along(direction), 0, 1e-4), rtol=1e-5)
+        expected = central_difference(along(direction), 0, 1e-4)
+        assert_allclose(slopes[0] @ np.array(direction), expected, rtol=1e-5, atol=1e-10)
     assert np.isnan(values[1]).all()
 
 

@@ -117,8 +117,9 @@ def minimise(linearise: Linearise, start: np.ndarray, goal: Goal) -> Outcome:
         stationary = np.abs(point.gradient).max() < _STATIONARITY
         if violation < FEASIBILITY and stationary and tolerance < _STATIONARITY:
             return Outcome(point.at, point.terms, feasible=True, converged=True)
-        stuck = stuck + 1 if not stationary and np.abs(point.at - before).max() < FEASIBILITY else 0
-        if penalty > _LARGEST_PENALTY or stuck > 2 or not np.abs(point.at).max() < _FARTHEST:
+        unfinished = not stationary and not np.abs(point.gradient).max() <= tolerance
+        stuck = stuck + 1 if unfinished and np.abs(point.at - before).max() < FEASIBILITY else 0
+        if penalty > _LARGEST_PENALTY or stuck > 4 or not np.abs(point.at).max() < _FARTHEST:
             break
         multipliers, tolerance = updated, max(tolerance / 10, FEASIBILITY)
         penalty *= 10 if violation > max(previous / 5, FEASIBILITY) else 1
