@@ -53,7 +53,9 @@ from darkmatter_jax.measure import (
     fragility_interval,
     information,
     population_fragility,
+    simulated_fragility,
 )
+from darkmatter_jax.models import least_fragile
 from darkmatter_jax.numerics.status import EstimationError, Status
 from darkmatter_jax.sweeps import Sweep, load_sweep, sweep
 from darkmatter_jax.tilting import Tilt, log_likelihood, tilt
@@ -97,6 +99,7 @@ __all__ = [
     "information",
     "k_test",
     "kl_divergence",
+    "least_fragile",
     "limits",
     "load_sweep",
     "log_likelihood",
@@ -112,6 +115,7 @@ __all__ = [
     "s_test",
     "score",
     "side_by_side",
+    "simulated_fragility",
     "sweep",
     "tilt",
 ]

@@ -4,27 +4,34 @@ import argparse
 import functools
 import json
 import math
+import os
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 import darkmatter_jax as dm
-from darkmatter_jax.inputs.checks import require_choice
+from darkmatter_jax.inputs.checks import require, require_choice
 from darkmatter_jax.report import Report, number
 
 _SEED = 0
+_PERIODS = 2000
 
 
 class _Study(NamedTuple):
     title: str
+    model: dm.Model
     params: dict[str, Any]
     fragility: dm.Fragility
+    sample: Callable[[int | None], Any]
     fit: dm.Fit | None = None
     c_test: dm.HypothesisTest | None = None
     interval: dm.FragilityInterval | None = None
     prices: dict[str, Any] | None = None
     period: str | None = None
+    effective_sample: dm.EffectiveSample | None = None
 
 
 def _bill_rate(settings: dict[str, float]) -> _Study:
@@ -35,7 +42,13 @@ def _bill_rate(settings: dict[str, float]) -> _Study:
     fit = dm.gmm(model, economy.params, data)
     interval = dm.fragility_interval(model, fit.params, data, key=jax.random.key(_SEED))
     title = "US consumption growth and the real bill rate, 1959Q3-2009Q3 (FRED, by way of statsmodels)"
-    return _Study(title, fit.params, interval.fragility, fit, dm.c_test(model, economy.params, data), interval)
+    c_test = dm.c_test(model, economy.params, data)
+
+    def sample(periods: int | None) -> Any:
+        require(periods is None, "The bill-rate model is measured on US data, so it takes no --periods.")
+        return data
+
+    return _Study(title, model, fit.params, interval.fragility, sample, fit, c_test, interval)
 
 
 def _population(title: str, period: str, build: Callable[..., dm.models.Economy], settings: dict[str, Any]) -> _Study:
@@ -43,7 +56,11 @@ def _population(title: str, period: str, build: Callable[..., dm.models.Economy]
         require_choice("setting", name, build().params)
     economy = build(**settings)
     title, prices = f"{title}, in the population", economy.prices()._asdict()
-    return _Study(title, economy.params, economy.fragility(), prices=prices, period=period)
+
+    def sample(periods: int | None) -> Any:
+        return economy.simulate(jax.random.key(_SEED), _PERIODS if periods is None else periods)
+
+    return _Study(title, economy.model, economy.params, economy.fragility(), sample, prices=prices, period=period)
 
 
 _POPULATIONS = {
@@ -87,7 +104,35 @@ def _parser() -> argparse.ArgumentParser:
         "--set", type=_setting, action="append", default=[], metavar="NAME=NUMBER", help="change a parameter"
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--effective-sample", action="store_true", help="add how many rows the restrictions are worth")
+    parser.add_argument(
+        "--periods", type=int, metavar="N", help=f"for that, how long a sample to simulate (default {_PERIODS:,})"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save the fragility's bars, as .pdf, .png or .svg")
+    parser.add_argument("--no-cache", action="store_true", help="neither keep compiled code nor reuse it")
     return parser
+
+
+def _keep_compiled_code() -> None:
+    """Compiled code gets run, so it is kept only in a folder that no one else can write to."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "darkmatter_jax"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return
+    found = folder.stat()
+    if sys.platform == "win32" or (found.st_uid == os.getuid() and not found.st_mode & 0o077):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Refuse what would otherwise fail only after the computing."""
+    require_choice("economy", arguments.economy, _ECONOMIES)
+    require(arguments.effective_sample or arguments.periods is None, "--periods goes with --effective-sample.")
+    if arguments.plot is not None:
+        require_choice("kind of file", arguments.plot.suffix.lower(), (".pdf", ".png", ".svg"))
+        require(arguments.plot.parent.is_dir(), f"There is no folder {str(arguments.plot.parent)!r} for the plot.")
 
 
 def _listed(values: dict[str, Any]) -> str:
@@ -104,12 +149,22 @@ def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
     heading = Report(study.title, notes).text()
     rejected = study.c_test is not None and study.c_test.rejects
     caution = "The measure below assumes that the model holds, so do not rely on it here." if rejected else None
-    parts = heading, study.fit, study.c_test, caution, study.fragility, study.interval, overfitting
+    parts = (
+        heading,
+        study.fit,
+        study.c_test,
+        caution,
+        study.fragility,
+        study.interval,
+        overfitting,
+        study.effective_sample,
+    )
     return "\n\n".join(str(part) for part in parts if part is not None)
 
 
 def _as_json(economy: str, study: _Study, overfitting: dm.limits.Law) -> str:
     results = {"fit": study.fit, "c_test": study.c_test, "interval": study.interval, "overfitting": overfitting}
+    results["effective_sample"] = study.effective_sample
     document = {
         "economy": economy,
         "params": _floats(study.params),
@@ -125,13 +180,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run the command. Bad arguments and refused calibrations exit with status 2."""
     parser = _parser()
     arguments = parser.parse_args(argv)
+    # A call from Python, with its own arguments, leaves the process's settings alone.
+    if argv is None and not arguments.no_cache:
+        _keep_compiled_code()
     try:
-        require_choice("economy", arguments.economy, _ECONOMIES)
+        _check(arguments)
         study = _ECONOMIES[arguments.economy](dict(arguments.set))
-    except (ValueError, dm.EstimationError) as error:
+        if arguments.effective_sample:
+            data, key = study.sample(arguments.periods), jax.random.key(_SEED + 1)
+            study = study._replace(effective_sample=dm.effective_sample(study.model, study.params, data, key=key))
+        overfitting = dm.limits.overfitting(study.fragility.eigenvalues)
+        print(_as_json(arguments.economy, study, overfitting) if arguments.json else _as_text(study, overfitting))
+        if arguments.plot is not None:
+            dm.plots.fragility(study.fragility).figure.savefig(arguments.plot)  # pyright: ignore
+    except (ValueError, OSError, ModuleNotFoundError, dm.EstimationError) as error:
         parser.exit(2, f"darkmatter: {error}\n")
-    overfitting = dm.limits.overfitting(study.fragility.eigenvalues)
-    print(_as_json(arguments.economy, study, overfitting) if arguments.json else _as_text(study, overfitting))
 
 
 if __name__ == "__main__":

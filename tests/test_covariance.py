@@ -130,6 +130,8 @@ def test_a_series_of_cluster_labels_must_be_in_the_order_of_the_data(rng):
         lambda covariance: dm.long_run_covariance(frame, covariance),
         lambda covariance: dm.long_run_covariance(dict(frame), covariance),
         lambda covariance: dm.gmm(location, 0.0, frame, covariance=covariance),
+        lambda covariance: dm.information(location, 0.0, frame, covariance),
+        lambda covariance: dm.fragility(dm.Model(location, lambda p, d: d[1] - p), 0.0, frame, covariance),
         lambda covariance: dm.mle(location, 0.0, frame, covariance),
         lambda covariance: dm.s_test(location, 0.0, dict(frame), covariance),
         lambda covariance: dm.k_test(location, 0.0, frame, covariance),

@@ -84,6 +84,7 @@ def test_other_entry_points_refuse(refuses):
     refuses("broadcast", dm.s_test, lambda p, d: d - p * d[:, None], 0.0, zeros(10**5))
     refuses("too many moments", dm.confidence_set, model(), [[0.0, 1.0]], zeros(9, 10**8))
     refuses("grid would be too large", dm.confidence_set, model(), [[0.0, 1.0]] * 23 + [0.0] * 9, zeros(9, 2))
+    refuses("too many free parameters", dm.fragility_from_information, 1, zeros(10**5, 10**5))
     refuses("function's values", dm.fragility_from_information, 1, 2, 0.0, lambda p: p * jnp.ones(10**8))
     refuses("too many parameters", dm.limits.overfitting, np.ones(100_001))
     refuses("sample would be too large", dm.limits.Law(np.zeros(3), np.ones((3, 1)), "").sample, KEY, 10**8)

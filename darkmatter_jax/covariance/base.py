@@ -68,8 +68,10 @@ class LongRunCovariance(Printable):
             (jnp.logical_not(fitted), Status.REDUNDANT_MOMENTS),
             (~jnp.isfinite(matrix).all(), Status.NOT_FINITE),
         )
+        # The same matrix as callers whiten, so that the compiler shares one factorisation.
+        matrix = nan_unless(status == Status.OK, matrix)
         return cls(
-            matrix=nan_unless(status == Status.OK, matrix),
+            matrix=matrix,
             bandwidth=jnp.asarray(bandwidth, float),
             df=jnp.asarray(df, float),
             prewhitening=jnp.asarray(prewhitening, jnp.int32),

@@ -23,6 +23,7 @@ from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.sample import Problem, measure, pose
 from darkmatter_jax.measure.spectrum import compare, information_roots
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed, nan_unless
 from darkmatter_jax.report import Printable, Report, failure, number
@@ -78,10 +79,10 @@ class FragilityInterval(Printable):
             f"upward bias of the estimate, {number(self.estimate)}. From {len(self.draws)} bootstrap samples of "
             f"{units}{failures}, with the parameters held at their given values."
         )
-        return Report(title, [sentence])
+        return Report(title, [sentence, *([self.fragility._validity()] if self.fragility.s_test.rejects else [])])  # pyright: ignore
 
 
-@jax.jit
+@compiled
 def _scheme(problem: Problem, covariance: Covariance, move: Array, block_length: Any) -> Blocks | Clusters:
     point = problem.moments.point
     series, slopes = jax.jvp(problem.moments, [point], [jnp.zeros_like(point).at[: len(move)].set(move)])
@@ -99,7 +100,7 @@ def _replicate(shared: tuple[Problem, Blocks | Clusters, Array], index: Array) -
     return nan_unless(covariance.definite & (spectrum.status == Status.OK), spectrum.eigenvalues[0])
 
 
-@jax.jit
+@compiled
 def _interval(fragility: Fragility, draws: Array, level: Array, block_length: Array) -> FragilityInterval:
     logs, estimate = jnp.log(draws), jnp.log(fragility.worst_case)
     centre = jnp.nanmedian(logs)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -21,10 +20,12 @@ from darkmatter_jax.inputs.checks import (
 from darkmatter_jax.inputs.functions import Function
 from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Layout, Params, flatten
+from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.measure.feature import Feature, explain_feature, feature_jacobian, trace_feature
 from darkmatter_jax.measure.information import Information
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.spectrum import Roots, compare
+from darkmatter_jax.numerics.compilation import compiled_with_static
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed, is_traced
 
@@ -36,6 +37,7 @@ def _labelled(given: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     """A square matrix, and its parameters' names if it has any."""
     if isinstance(given, Information):
         return given.matrix, given.names
+    require_size(free=max(getattr(given, "shape", ()), default=0))
     names = None
     if is_frame(given) and not all(isinstance(column, int) for column in given.columns):
         names = tuple(map(str, given.columns))
@@ -45,6 +47,7 @@ def _labelled(given: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     matrix = matrix.reshape(1, 1) if matrix.size == 1 else matrix
     if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
         raise ValueError(f"`{name}` must be a square information matrix, but has shape {matrix.shape}.")
+    require_size(free=len(matrix))
     return matrix, names
 
 
@@ -62,7 +65,7 @@ def _is_symmetric(matrix: Any) -> Any:
     return ((matrix - matrix.T) ** 2 <= _ROUNDING**2 * abs(matrix.diagonal() * matrix.diagonal()[:, None])).all()
 
 
-@jax.jit(static_argnums=3)
+@compiled_with_static(3)
 def _compare(baseline: Array, full: Array, feature: Function | None, signature: Signature, values: Array) -> Fragility:
     size = len(baseline)
     # With the nuisance parameters first, the last block of the Cholesky factor is the root of I_Q(θ|ψ).

@@ -17,6 +17,7 @@ from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.moments import BoundMoments, Signature, bind, require_finite_moments
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.numerics.batching import map_in_chunks
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
 from darkmatter_jax.report import Printable, Report, failure
@@ -105,7 +106,7 @@ def assemble(
     )
 
 
-@jax.jit
+@compiled
 def sample_information(moments: BoundMoments, covariance: Covariance) -> Information:
     """The information in a sample."""
     signature, series = moments.signature, moments(moments.point)
@@ -171,7 +172,7 @@ def information(moments: Moments, params: Params, data: Any, covariance: Covaria
     """
     bound, sample = bind(moments, params, data)
     require(len(bound.signature.free) > 0, "Every parameter is fixed. Leave at least one free.")
-    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names))
+    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names), sample.indexes)
     result = sample_information(bound, covariance)
     if has_failed(result):
         raise ValueError(explain_information(result, bound, sample, covariance))

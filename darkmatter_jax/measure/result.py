@@ -172,6 +172,7 @@ class Fragility(Printable):
             df = len(self._restrictions) - len(self._signature.nuisance)
             require(df > 0, "There is no C test: the nuisance parameters absorb every restriction. Fix one of them.")
         df = require_count("df", df, 1)
+        require(require_level(level) <= 0.5, "Here `level` is the size of the test, such as 0.05, and not a coverage.")
         central = Law(jnp.zeros(()), jnp.ones(df), "chi-squared")
         return noncentral_chi2_tail(central.quantile(1 - require_level(level)), df, self.noncentrality_bound(kappa))
 

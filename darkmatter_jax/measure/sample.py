@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -25,6 +24,7 @@ from darkmatter_jax.measure.information import (
 )
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.spectrum import compare, explain_comparison, information_roots, without_each_restriction
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.status import Status, has_failed
 
@@ -65,13 +65,13 @@ def fragility_of(problem: Problem, information: Information, monte_carlo_error: 
     )
 
 
-@jax.jit
+@compiled
 def _in_sample(problem: Problem, covariance: Covariance) -> tuple[Fragility, Information]:
     information = sample_information(problem.moments, covariance)
     return fragility_of(problem, information), information
 
 
-@jax.jit
+@compiled
 def _in_population(problem: Problem, weights: Array) -> tuple[Fragility, Information]:
     information = population_information(problem.moments, weights)
     return fragility_of(problem, information, monte_carlo_error=0.0), information
@@ -93,7 +93,7 @@ def checked(
 def measure(problem: Problem, sample: Sample, covariance: Covariance) -> Fragility:
     """The fragility of a posed problem, or an error that says why it has none."""
     signature = problem.moments.signature
-    require_covariance(covariance, signature.rows, len(signature.moment_names))
+    require_covariance(covariance, signature.rows, len(signature.moment_names), sample.indexes)
     result, information = _in_sample(problem, covariance)
     return checked(result, information, problem, sample, covariance)
 

@@ -26,6 +26,7 @@ from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.sample import Problem, checked, fragility_of, pose
 from darkmatter_jax.measure.spectrum import compare, information_roots
 from darkmatter_jax.numerics.batching import map_lanes
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.pytrees import is_key, pytree, static
 from darkmatter_jax.numerics.status import Status, has_failed, is_traced, nan_unless
@@ -107,7 +108,7 @@ def _jackknife_error(problem: Problem, jacobians: Array, matrices: Array) -> Arr
     return jnp.where(jnp.isnan(error), jnp.inf, error)
 
 
-@jax.jit
+@compiled
 def _pool(problem: Problem, summaries: _Summary, valid: Array) -> tuple[Fragility, Information]:
     (means, jacobians, estimates), signature = summaries, problem.moments.signature
     rows = len(means) * signature.rows

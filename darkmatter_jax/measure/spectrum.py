@@ -134,7 +134,8 @@ def explain_comparison(
             "restrictions."
         )
     whitened = np.linalg.solve(np.linalg.cholesky(covariance), jacobian)
-    if culprits := dependent_columns(whitened[:split, :size], names[:size], 10 * SMALLEST_SINGULAR_VALUE):
+    unread = [name for name, column in zip(names[:size], jacobian[:split].T, strict=False) if not column.any()]
+    if culprits := unread or dependent_columns(whitened[:split, :size], names[:size], 10 * SMALLEST_SINGULAR_VALUE):
         return (
             f"The baseline cannot identify {listing(culprits)}. List a parameter that only the restrictions use in "
             "`nuisance` and a known one in `fixed`, or add baseline moments."

@@ -2,6 +2,7 @@
 
 from darkmatter_jax.models.annual import AnnualMoments
 from darkmatter_jax.models.bill_rate import BillRate
+from darkmatter_jax.models.disaster_posterior import DisasterPosteriors, disaster_posteriors
 from darkmatter_jax.models.economy import Economy
 from darkmatter_jax.models.long_run_risk import LongRunRisk
 from darkmatter_jax.models.rare_disaster import RareDisaster
@@ -12,11 +13,13 @@ from darkmatter_jax.models.us_data import us_quarterly
 __all__ = [
     "AnnualMoments",
     "BillRate",
+    "DisasterPosteriors",
     "Economy",
     "LeastFragile",
     "LongRunRisk",
     "RareDisaster",
     "TimeVaryingDisaster",
+    "disaster_posteriors",
     "least_fragile",
     "us_quarterly",
 ]

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,6 +12,7 @@ from jax.scipy.special import logsumexp
 from darkmatter_jax.inputs.checks import listing, require, require_choice
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.models.economy import Values
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.report import Printable, Report, Table
 
 MONTHS = 12
@@ -85,7 +85,7 @@ class AnnualMoments(Printable):
         return Report("Annual moments", [Table(["", *columns], rows), note])
 
 
-@jax.jit
+@compiled
 def _statistics(series: Array) -> Array:
     """From rows of years to rows of statistics."""
     deviations = series - series.mean(axis=1, keepdims=True)

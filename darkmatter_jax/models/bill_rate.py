@@ -42,10 +42,12 @@ class BillRate(eqx.Module):
 
     @property
     def model(self) -> Model:
+        """Moments for data with the columns ``dc``, ``dc_lag`` and ``r``."""
         return Model(baseline=_growth, restrictions=_bill_rate, nuisance=("a",), fixed=("gamma",))
 
     @property
     def params(self) -> dict[str, Any]:
+        """The values that match the sample's growth moments and its mean bill rate."""
         growth, lagged = self.data["dc"], self.data["dc_lag"]
         deviations = lagged - lagged.mean()
         rho = deviations @ growth / (deviations @ deviations)

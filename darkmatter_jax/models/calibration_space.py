@@ -24,6 +24,7 @@ from darkmatter_jax.inputs.parameters import flatten
 from darkmatter_jax.measure import Fragility
 from darkmatter_jax.models.constrained import FEASIBILITY, Goal, Outcome, minimise
 from darkmatter_jax.models.economy import Economy
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.tracing import Program
 
 # λ₁ has a kink where it meets λ₂, and minima tend to lie there. This norm of the eigenvalues is smooth. It exceeds
@@ -41,7 +42,7 @@ def named_prices(economy: Economy) -> dict[str, Any]:
     return dict(prices if isinstance(prices, Mapping) else prices._asdict())
 
 
-@jax.jit
+@compiled
 def _linearise(program: Program, point: Array) -> tuple[Array, list[Array]]:
     """The Jacobian of a program's first output, and all its outputs."""
     return jax.jacrev(lambda point: ((outputs := program([point]))[0], outputs), has_aux=True)(point)

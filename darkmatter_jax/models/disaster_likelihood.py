@@ -6,7 +6,6 @@ ratio needs only their number and their total size.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +17,7 @@ from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_level, unknown
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.models.economy import Values
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
 
 _GRID_POINTS = 200
@@ -35,7 +35,7 @@ class _History(NamedTuple):
     valid: Array
 
 
-@jax.jit
+@compiled
 def _summarise(disaster: Array, growth: Array, v0: Array) -> _History:
     years, count = len(disaster), disaster.sum()
     shares = (1 - disaster) / jnp.maximum(years - count, 1)
@@ -44,7 +44,8 @@ def _summarise(disaster: Array, growth: Array, v0: Array) -> _History:
     return _History(jnp.asarray(years), count, disaster @ (-growth - v0), mean, shares @ (growth - mean) ** 2, valid)
 
 
-def _history(data: Any, v0: Any) -> _History:
+def summarise_history(data: Any, v0: Any) -> _History:
+    """The sufficient statistics of consumption, from data that the model allows."""
     sample = Sample(data)
     for name in ("disaster", "growth"):
         if name not in sample.keys:
@@ -76,7 +77,7 @@ def _size_ratio(history: _History, xi: Array) -> Array:
     return 2 * count * (relative - 1 - jnp.log(relative))
 
 
-@jax.jit(static_argnums=1)
+@compiled_with_static(1)
 def _test(p: Values, free: tuple[str, ...], history: _History) -> HypothesisTest:
     normal_years, variance = history.years - history.disasters, history.normal_variance
     shift = (history.normal_mean - p["mu"]) ** 2
@@ -95,10 +96,10 @@ def _test(p: Values, free: tuple[str, ...], history: _History) -> HypothesisTest
 
 def likelihood_ratio_test(p: Values, free: tuple[str, ...], data: Any) -> HypothesisTest:
     """The test of those of ``p``, ``xi``, ``mu`` and ``sigma`` that are free."""
-    return _test(p, free, _history(data, p["v0"]))
+    return _test(p, free, summarise_history(data, p["v0"]))
 
 
-@jax.jit
+@compiled
 def _default_axes(history: _History, level: Array) -> tuple[Array, Array]:
     """Axes that span the set. Each parameter's ratio is at least 2k(x − 1 − ln x) at x times its estimate."""
     half_critical, count, some = -jnp.log1p(-level), jnp.maximum(history.disasters, 1), history.disasters > 0
@@ -110,7 +111,7 @@ def _default_axes(history: _History, level: Array) -> tuple[Array, Array]:
     return jnp.geomspace(p[0], p[1], _GRID_POINTS), jnp.geomspace(xi[0], xi[1], _GRID_POINTS)
 
 
-@jax.jit
+@compiled
 def _set(history: _History, p: Array, xi: Array, level: Array) -> ConfidenceSet:
     valid = history.valid & ((p > 0) & (p < 1))[:, None] & (xi > 0)
     statistics = nan_unless(valid, jnp.maximum(_frequency_ratio(history, p)[:, None] + _size_ratio(history, xi), 0))
@@ -121,7 +122,7 @@ def _set(history: _History, p: Array, xi: Array, level: Array) -> ConfidenceSet:
 
 def likelihood_ratio_set(v0: Any, data: Any, p: Any, xi: Any, level: Any) -> ConfidenceSet:
     """The set of (p, ξ) that the test does not reject. An axis that is None is chosen to span it."""
-    history, level = _history(data, v0), require_level(as_real(level, "`level`"))
+    history, level = summarise_history(data, v0), require_level(as_real(level, "`level`"))
     defaults = _default_axes(history, level)
     p, xi = (
         default if given is None else as_real(given, f"`{name}`")

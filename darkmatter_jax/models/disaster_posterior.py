@@ -1,7 +1,6 @@
 """The rare-disaster posteriors of (p, ξ), with and without the Euler equation."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +11,11 @@ from darkmatter_jax.bayes import ApproximatePosterior, Posterior, abc_posterior,
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_key
 from darkmatter_jax.inputs.moments import bind, evaluate
-from darkmatter_jax.models.rare_disaster import RareDisaster
-from darkmatter_jax.models.rare_disaster import _normal_excess_return as normal_excess_return
+from darkmatter_jax.models.disaster_likelihood import summarise_history
+from darkmatter_jax.models.economy import Values
+from darkmatter_jax.models.rare_disaster import RareDisaster, normal_excess_return
 from darkmatter_jax.numerics.status import is_traced, nan_unless
 from darkmatter_jax.report import number
-
-Values = Mapping[str, Any]
 
 
 class DisasterPosteriors(NamedTuple):
@@ -92,12 +90,12 @@ def _checked_bounds(bounds: Values | None, known: Values) -> dict[str, Any]:
     return limits
 
 
-def _describe_prior(limits: Values, disaster: Array) -> str:
-    if is_traced(limits, disaster):
+def _describe_prior(limits: Values, disasters: Array) -> str:
+    if is_traced(limits, disasters):
         return "Prior: Jeffreys', on stated bounds. If the sample has no disaster, the answer depends on them."
     ranges = " and ".join(f"{name} from {number(low)} to {number(high)}" for name, (low, high) in limits.items())
     caution = " The sample has NO DISASTER, so consumption says nothing about xi: the answer depends on these bounds."
-    return f"Prior: Jeffreys', with {ranges}." + ("" if disaster.any() else caution)
+    return f"Prior: Jeffreys', with {ranges}." + ("" if disasters else caution)
 
 
 def disaster_posteriors(
@@ -121,15 +119,9 @@ def disaster_posteriors(
     )
     known = {name: value for name, value in economy.params.items() if name not in economy.free}
     limits, (bound, _) = _checked_bounds(bounds, known), bind(_columns, economy.params, data)
-    disaster, size, _ = series = evaluate(bound)
-    require(binary := jnp.all(disaster * (1 - disaster) == 0), "The column 'disaster' must hold only 0 and 1.")
-    require(
-        large := jnp.all(size >= 0),
-        "A disaster's fall in log consumption is below `v0`. Lower `v0`, or unmark that year.",
-    )
-    columns = dict(zip(bound.signature.moment_names, nan_unless(binary & large, series), strict=True))
-
-    note = _describe_prior(limits, disaster)
+    history = summarise_history(data, known["v0"])
+    columns = dict(zip(bound.signature.moment_names, nan_unless(history.valid, evaluate(bound)), strict=True))
+    note = _describe_prior(limits, history.disasters)
 
     def sample(key: Array, full: bool) -> Any:
         if method == "abc":

@@ -19,6 +19,7 @@ from darkmatter_jax.inputs.model import Model, require_model
 from darkmatter_jax.measure import Fragility, population_fragility, simulated_fragility
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.measure.simulated import PATHS, PERIODS
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.status import has_failed, is_traced, nan_unless
 
 Values = Mapping[str, Any]
@@ -158,12 +159,12 @@ def _integrate(economy: Economy, feature: Feature | None) -> Fragility | None:
     return population_fragility(economy.model, economy.params, rule[0], weights, feature)
 
 
-@jax.jit
+@compiled
 def _integrate_built_in(economy: Economy) -> Fragility | None:
     return _integrate(economy, None)
 
 
-@jax.jit
+@compiled
 def _all_hold(conditions: list[Any], values: list[Any]) -> Array:
     return jnp.array([jnp.all(holds) for holds in (*conditions, *map(jnp.isfinite, values))]).all()
 

@@ -16,6 +16,7 @@ from darkmatter_jax.models.long_run_solution import Solution, solve
 from darkmatter_jax.models.long_run_states import floored, variance_deviation, variance_rule, x_variance
 from darkmatter_jax.models.quadrature import normal_rule
 from darkmatter_jax.numerics.batching import chunk_size, map_in_chunks
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 
 _BANSAL_YARON = {
     "mu_c": 0.0015,
@@ -57,7 +58,7 @@ class Prices(NamedTuple):
     log_price_dividend: Array  # the price over one period's dividend
 
 
-@jax.jit
+@compiled
 def _conditions(p: Values) -> list[Array]:
     """What a calibration must satisfy, in the order of ``_REQUIREMENTS``."""
     solution = solve(p)
@@ -117,7 +118,7 @@ def _outcomes(p: Values, x: Array, variance: Array, shocks: Any) -> dict[str, Ar
     }
 
 
-@jax.jit(static_argnums=2)
+@compiled_with_static(2)
 def _simulate(p: Values, key: Array, periods: int) -> dict[str, Array]:
     draws = jax.random.normal(key, (_SHOCKS, periods + 1))
     start, shocks = draws[:, 0], draws[:, 1:]
@@ -133,7 +134,7 @@ def _simulate(p: Values, key: Array, periods: int) -> dict[str, Array]:
     return _outcomes(p, x, variance, shocks)
 
 
-@jax.jit
+@compiled
 def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
     """G and S are at most quadratic in x, so only its variance matters, and it joins the shocks as a sixth normal."""
     (variances, variance_weights), (normals, normal_weights) = variance_rule(p), normal_rule(_SHOCKS + 1)
@@ -142,7 +143,7 @@ def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
     return jax.tree.map(jnp.ravel, nodes), (variance_weights[:, None] * normal_weights).ravel()
 
 
-@jax.jit(static_argnums=(2, 3))
+@compiled_with_static(2, 3)
 def _annual_statistics(p: Values, key: Array, years: int, samples: int) -> Array:
     months = MONTHS * (years + 1)
 

@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.models.economy import Values
+from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.implicit import implicit
 
 # Log ratios of price to one period's payout. Seven rounds of 256 cells narrow this to rounding error.
@@ -126,7 +127,7 @@ def _gaps(ratios: Array, p: Values, _: None) -> Array:
     return jnp.stack([_wealth_gap(p, ratios[0]), _equity_gap(p, ratios[0], ratios[1])])
 
 
-@jax.jit
+@compiled
 def _solve(p: Values) -> Solution:
     ratios, _ = implicit(_fixed_points, _gaps, p)
     return _solution_at(p, ratios[0], ratios[1])

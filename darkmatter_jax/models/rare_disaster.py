@@ -18,6 +18,7 @@ from darkmatter_jax.inputs.checks import require, require_choice, require_count,
 from darkmatter_jax.inputs.model import Model, as_names
 from darkmatter_jax.models.disaster_likelihood import likelihood_ratio_set, likelihood_ratio_test
 from darkmatter_jax.models.economy import Economy, Values
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 
 _DEFAULTS = {
     "p": 0.0396,
@@ -63,7 +64,7 @@ def normal_excess_return(p: Values) -> Array:
     return p["gamma"] * p["c"] * p["sigma"] * p["tau"] - p["tau"] ** 2 / 2 + _disaster_premium(p)
 
 
-@jax.jit
+@compiled
 def _conditions(p: Values) -> list[Array]:
     """What a calibration must satisfy, in the order of ``_REQUIREMENTS``."""
     return [
@@ -96,7 +97,7 @@ def _outcomes(p: Values, disaster: Any, size_shock: Any, growth_shock: Any, retu
     }
 
 
-@jax.jit(static_argnums=2)
+@compiled_with_static(2)
 def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
     disaster_key, size_key, normal_key = jax.random.split(key, 3)
     disaster = jax.random.uniform(disaster_key, (years,)) < p["p"]
@@ -105,7 +106,7 @@ def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
     )
 
 
-@jax.jit
+@compiled
 def _quadrature(p: Values) -> tuple[dict[str, Array], Any]:
     """Nodes and probabilities. Three points a shock are exact, since no moment is more than quadratic in one."""
     normal, normal_weights = np.polynomial.hermite_e.hermegauss(3)
@@ -118,14 +119,14 @@ def _quadrature(p: Values) -> tuple[dict[str, Array], Any]:
     return nodes, weights * jnp.where(disaster, p["p"], 1 - p["p"])
 
 
-@jax.jit
+@compiled
 def _prices(p: Values) -> Prices:
     normal = normal_excess_return(p)
     in_disaster = jnp.exp(p["nu"] ** 2 / 2 - p["b"] * p["v0"]) * p["xi"] / jnp.maximum(p["xi"] + p["b"], 0)
     return Prices(normal, jnp.log((1 - p["p"]) * jnp.exp(normal + p["tau"] ** 2 / 2) + p["p"] * in_disaster))
 
 
-@jax.jit
+@compiled
 def _equal_premium_curve(economy: "RareDisaster", xi: Array, premium: Array) -> EqualPremiumCurve:
     def at(xi: Array) -> tuple[Array, Array]:
         # The expected gross return is linear in p, so two points give the whole line.

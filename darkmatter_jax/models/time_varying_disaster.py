@@ -22,6 +22,7 @@ from darkmatter_jax.models.time_varying_solution import (
     risk_free_rate,
     solve,
 )
+from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 
 _DEFAULTS = {
     "mu": 0.0252,
@@ -47,7 +48,7 @@ class Prices(NamedTuple):
     log_price_dividend: Array
 
 
-@jax.jit
+@compiled
 def _conditions(p: Values) -> list[Array]:
     """What a calibration must satisfy, in the order of ``_REQUIREMENTS``."""
     solution = solve(p)
@@ -74,7 +75,7 @@ _REQUIREMENTS = (
 )
 
 
-@jax.jit
+@compiled
 def _priced_return(p: Values, intensity: Array, next_intensity: Array, growth: Array) -> tuple[Array, Array]:
     """The log return on equity, and the log price-dividend ratio at the end of the year."""
     before, after = interpolated_log_price_dividend(solve(p), jnp.stack([intensity, next_intensity]))
@@ -135,7 +136,7 @@ def _draw_disasters(key: Array, intensity: Array) -> tuple[Array, Array]:
     return jnp.where(jnp.isnan(intensity), jnp.nan, count), size
 
 
-@jax.jit(static_argnums=2)
+@compiled_with_static(2)
 def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
     intensity_key, disaster_key, normal_key = jax.random.split(key, 3)
     path = _draw_intensities(Intensity.of(p), intensity_key, years)
@@ -148,7 +149,7 @@ def _stationary_rule(law: Intensity) -> tuple[Array, Array]:
     return law.stationary_scale * nodes, weights
 
 
-@jax.jit
+@compiled
 def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
     """G and S are linear in the count of disasters and quadratic in their size, so one mean and variance suffice."""
     law, (normals, normal_weights) = Intensity.of(p), normal_rule(3)
@@ -169,7 +170,7 @@ def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
     return _outcomes(p, intensity, following, count, size, shocks), weights
 
 
-@jax.jit
+@compiled
 def _prices(p: Values) -> Prices:
     solution, (intensities, weights) = solve(p), _stationary_rule(Intensity.of(p))
     rate = risk_free_rate(p, p["lambda_bar"])

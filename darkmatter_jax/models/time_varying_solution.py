@@ -14,13 +14,13 @@ The first is a Möbius map, so both have closed forms in its fixed point and the
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
 from darkmatter_jax.models.economy import Values
+from darkmatter_jax.numerics.compilation import compiled
 
 _STRIPS = 1024
 _LARGEST_TAIL_ERROR = 1e-8
@@ -82,7 +82,7 @@ def _fixed_point(constant: Array, persistence: Array, scale: Array) -> Array:
     return jnp.where((scale * limit < 1) & (limit * constant >= 0), limit, jnp.nan)
 
 
-@jax.jit
+@compiled
 def _solve(p: Values) -> Solution:
     law, beta, gamma, phi = Intensity.of(p), jnp.exp(-p["discount_rate"]), p["gamma"], p["phi"]
     q = _fixed_point(beta * _jump(p, gamma - 1), beta * law.persistence, law.scale)
