@@ -43,12 +43,12 @@ def replication(simulate, n, lags):
         data_key, *keys = jax.random.split(key, 5)
         arguments = MODEL, {"theta": 0.0}, simulate(data_key, n)
         effective = dm.effective_sample(*arguments, key=keys[0], lags=lags)
-        baseline = dm.posterior(*arguments, key=keys[1], lags=lags, restrictions=False, draws=100)
+        baseline = dm.posterior(*arguments, key=keys[1], lags=lags, restrictions=False)
         return {
             "log ratio": jnp.log(effective.ratio),
             "divergence": effective.kl,
             "mutual information": dm.mutual_information(baseline, (RHO - 1) * baseline.rows, key=keys[2]).value,
-            "overfitting": dm.overfitting(*arguments, key=keys[3], lags=lags).value,
+            "overfitting": dm.overfitting(*arguments, key=keys[3], lags=lags, draws=200).value,
             "gap": effective.kl - effective.limit_kl,
         }
 

@@ -18,6 +18,8 @@ from darkmatter_jax.report import Report, number
 
 _SEED = 0
 _PERIODS = 2000
+# Prices depend on 1/psi, so a flat prior without bounds would be improper.
+_PREFERENCES = {"gamma": (0, 50), "psi": (0.1, 10)}
 
 
 class _Study(NamedTuple):
@@ -188,7 +190,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         study = _ECONOMIES[arguments.economy](dict(arguments.set))
         if arguments.effective_sample:
             data, key = study.sample(arguments.periods), jax.random.key(_SEED + 1)
-            study = study._replace(effective_sample=dm.effective_sample(study.model, study.params, data, key=key))
+            bounds = {name: pair for name, pair in _PREFERENCES.items() if name in study.model.nuisance}
+            found = dm.effective_sample(study.model, study.params, data, key=key, bounds=bounds)
+            study = study._replace(effective_sample=found)
         overfitting = dm.limits.overfitting(study.fragility.eigenvalues)
         print(_as_json(arguments.economy, study, overfitting) if arguments.json else _as_text(study, overfitting))
         if arguments.plot is not None:

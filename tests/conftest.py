@@ -1,4 +1,8 @@
 import contextlib
+import os
+
+# Compiling is most of the suite's time, and LLVM's optimiser is most of that. It does not change the answers.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
 import numpy as np

@@ -63,6 +63,36 @@ def test_a_feature_must_be_a_scalar_that_varies(skewed, feature, words):
         dm.mutual_information(skewed, 10, key=KEY, feature=feature)
 
 
+def test_divergence_of_a_feature_with_a_turning_point():
+    def normal(mean, sd):
+        data = np.tile([*mean, sd], (4, 1))
+        return dm.posterior(
+            lambda p, d: -jnp.sum((p - d[:, :2]) ** 2, 1) / d[:, 2] ** 2 / 8,
+            np.zeros(2),
+            data,
+            key=KEY,
+            likelihood="exact",
+        )
+
+    for mean in ([0, 0], [4, 0]):
+        full = stats.ncx2(2, mean[0] ** 2 / 0.04, scale=0.04)
+        draws = full.ppf(np.linspace(0, 1, 2001)[1::2])
+        exact = np.mean(full.logpdf(draws) - stats.chi2(2).logpdf(draws))
+        result = dm.kl_divergence(full=normal(mean, 0.2), baseline=normal([0, 0], 1), feature=lambda p: p @ p)
+        assert abs(result.value - exact) < 3 * result.se + 0.02 < 0.6
+
+
+def test_steps_and_several_modes_are_refused():
+    x = noise()["x"]
+    median = dm.posterior(lambda p, x: (x < p) - 0.5, 0.0, x, key=KEY, lags=0, bounds=[(-1, 1)])
+    assert abs(median.mean - np.median(x)) < 0.1
+    with pytest.raises(ValueError, match="jumps"):
+        dm.mutual_information(median, 100, key=KEY)
+    either_sign = dm.posterior(lambda p, x: x - p**2, 1.0, x - x.mean() + 0.25, key=KEY, lags=0)
+    with pytest.raises(ValueError, match="several modes"):
+        dm.mutual_information(either_sign, 100, key=KEY)
+
+
 def tilted_on(grid, data, loadings):
     g = np.column_stack(list(data.values())[: len(loadings)]) - grid[:, None, None] * loadings
     tilts = reference.tilt(g)

@@ -34,6 +34,12 @@ def test_binary_data_gives_the_beta_posterior_and_reports_it():
     assert "exact by quadrature" in str(result)
 
 
+def test_a_prior_that_cuts_the_posterior_off():
+    draws, law = coin(log_prior=lambda p: jnp.log(p["m"] > 0.3)).draws["m"], stats.beta(10, 32)
+    assert draws.min() > 0.3
+    assert_allclose(law.sf(np.quantile(draws, LEVELS)) / law.sf(0.3), 1 - LEVELS, atol=0.003)
+
+
 def test_jeffreys_prior_for_moments_and_for_a_likelihood():
     def outcomes(p):
         return jnp.array([0.0, 1.0]), jnp.stack([1 - p["m"], p["m"]])
@@ -96,6 +102,8 @@ def test_chains_that_do_not_mix_are_a_failure():
         ({"log_prior": lambda p: jnp.ones(2)}, ValueError, "their sum"),
         ({"log_prior": "jeffreys"}, TypeError, "Jeffreys"),
         ({"log_prior": dm.Jeffreys(), "bounds": None}, ValueError, "both `bounds`"),
+        ({"bounds": {"m": (-1e15, None)}}, ValueError, "huge bound"),
+        ({"bounds": {"m": (-1e15, 1e15)}}, ValueError, "huge bound"),
         ({"draws": 10**9}, ValueError, "at most"),
         ({"key": 0}, TypeError, "random key"),
         ({"restrictions": False}, TypeError, "dm.Model"),

@@ -110,6 +110,18 @@ def _keep_nearest(kept: _Kept, batch: list[Array], observed: Array, scales: Arra
     return _Kept(-negated, points, gaps, kept.invalid + jnp.sum(counts & jnp.isinf(new)))
 
 
+def _within(points: Array, known: Array) -> Array:
+    """Which points keep to the range of the known ones in their total, and in each pair's sum and difference."""
+
+    def keeps(weights: Array) -> Array:
+        reached, values = known @ weights, points @ weights
+        return (reached.min() <= values) & (values <= reached.max())
+
+    units = np.eye(points.shape[1])
+    first, second = (units[side] for side in np.triu_indices(len(units), 1))
+    return lax.map(keeps, np.vstack([first + second, first - second, np.ones(len(units))])).all(axis=0)
+
+
 def _adjust(kept: _Kept, prior_draws: Array) -> tuple[Array, Array]:
     """The draws without their linear trend in the gaps, and how far outside the kept statistics the data's lie.
 
@@ -127,7 +139,8 @@ def _adjust(kept: _Kept, prior_draws: Array) -> tuple[Array, Array]:
     slopes = white.T @ white @ deviations.T @ finite / len(deviations)
     adjusted = low + (high - low) * jax.nn.sigmoid(logits - kept.gaps @ slopes)
     is_discrete = jnp.mean(jnp.diff(jnp.sort(kept.points, axis=0), axis=0) == 0, axis=0) > 0.01
-    return jnp.where(is_discrete, kept.points, adjusted), jnp.linalg.norm(white @ centre)
+    adjusted = jnp.where(is_discrete, kept.points, adjusted)
+    return jnp.where(_within(adjusted, everything)[:, None], adjusted, kept.points), jnp.linalg.norm(white @ centre)
 
 
 @compiled_with_static(3, 4)

@@ -1,17 +1,21 @@
 """The Kullback-Leibler divergence of one marginal posterior from another.
 
 K = −H(full) − E ln π(f), with π the baseline's marginal density. The full posterior can be a sliver far in its
-tail, where no draw falls, so π is not smoothed from draws. It is the mean, over parallel lines through the draws,
+tail, where no draw falls, so π is not smoothed from draws. It is the mean, over lines through the draws,
 of the feature's exact conditional density on each line: the posterior where the line crosses the level f, over the
 feature's slope there, over the posterior's integral along the line.
+
+For a curved feature the lines take many directions. Each then counts most where it meets the level set squarely, by
+weights that sum to 1 over the directions.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from darkmatter_jax.bayes.marginal import (
     CELL_MASSES,
@@ -39,12 +43,13 @@ from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum
 from darkmatter_jax.numerics.loops import repeat
 from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed, nan_unless
 
-_LINES_PER_CHAIN = 48
+_DRAWS_PER_LINE, _MOST_LINES_PER_CHAIN = 20, 500
 # In standard deviations along a line. A lattice through the draw itself makes the estimate of π unbiased.
 _SPACING = 0.4
 _LATTICE = _SPACING * np.arange(-16, 16)
 _MIDDLE, _ON_THE_WAY, _MOST_PASSES = len(CELL_MASSES) // 2, np.array([0.2, 0.45, 0.7]), 6
-_SCAN = np.sinh(np.linspace(-6.5, 6.5, 768))
+_SCAN = np.sinh(np.linspace(-6.5, 6.5, 128))
+_SQUARENESS = 8
 
 
 class Divergence(NamedTuple):
@@ -66,70 +71,109 @@ class Divergence(NamedTuple):
 class _Survey(NamedTuple):
     """One pass over the lines."""
 
-    unit: Array  # the next pass's direction, in standard deviations
+    unit: Array  # the next pass's main direction, in standard deviations
     on_lines: Array  # the feature's log density on each line, at each node
     effective: Array  # how many lines share the mass at the middle node
     passes: Array
     finished: Array
 
 
+class _Lines(NamedTuple):
+    """Line j passes through ``draws[j]``, in the direction ``along[j] * unit + across[j]``."""
+
+    draws: Array
+    along: Array
+    across: Array
+
+    def directions(self, unit: Array) -> Array:
+        directions = self.along[:, None] * unit + self.across
+        return directions / jnp.linalg.norm(directions, axis=1, keepdims=True)
+
+
 @compiled
-def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Survey, Array, tuple[Array, Array], Array]:
-    """Aim along the feature's gradient. The levels are three on the way to the full posterior, then its nodes."""
+def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Survey, _Lines, tuple[Array, Array], Array]:
+    """Aim along the feature's gradients. The levels are three on the way to the full posterior, then its nodes."""
     size, (centre, spread) = positions.shape[-1], normal_approximation(positions)
-    slopes = baseline.gradients.reshape(-1, size) @ spread
-    unit = gram_spectrum(slopes / (jnp.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300))[1][:, -1]
-    chosen = spaced(positions, 2 if size == 1 else _LINES_PER_CHAIN).reshape(-1, size)
+    count = 2 if size == 1 else min(positions.shape[1] // _DRAWS_PER_LINE, _MOST_LINES_PER_CHAIN)
+    chosen = spaced(positions, count).reshape(-1, size)
+    # A line's direction comes from another chain, so that it is independent of its draw.
+    slopes = jnp.roll(spaced(baseline.gradients, count), 1, axis=0).reshape(-1, size) @ spread
+    slopes = slopes / (jnp.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300)
+    unit = gram_spectrum(slopes)[1][:, -1]
+    along = slopes @ unit
+    # One direction is less noisy, and serves unless it runs nearly along a level set somewhere.
+    across = (slopes - along[:, None] * unit) * (jnp.mean(jnp.abs(along) < 0.3) > 0.005)
+    lines = _Lines((chosen - centre) @ gram_root(spread.T)[1], along + 1e-12, across)
     here, there = baseline.nodes[0, _MIDDLE], full.nodes[0, _MIDDLE]
     levels = jnp.concatenate([here + _ON_THE_WAY * (there - here), full.nodes[0]])
     survey = _Survey(unit, jnp.zeros((len(chosen), len(CELL_MASSES))), jnp.zeros(()), jnp.int32(0), jnp.array(False))
-    return survey, (chosen - centre) @ gram_root(spread.T)[1], (centre, spread), levels
+    return survey, lines, (centre, spread), levels
 
 
 @compiled
-def _review(before: _Survey, standard: Array, on_lines: Array, distances: Array) -> _Survey:
+def _review(before: _Survey, on_lines: Array, crossings: Array) -> _Survey:
     """If few lines hold the mass, aim the next ones at the farthest level where that mass can be located."""
     watched = np.append(np.arange(len(_ON_THE_WAY)), len(_ON_THE_WAY) + _MIDDLE)
     weights = jnp.nan_to_num(jax.nn.softmax(on_lines[:, watched], axis=0))
     effective = jnp.where(weights.any(axis=0), 1 / jnp.sum(weights**2, axis=0), 0)
     farthest = jnp.argmax(jnp.where(effective >= 4, watched, -1))
-    moves = distances[:, watched][:, farthest] - standard @ before.unit
-    aim = weights[:, farthest] @ (standard + moves[:, None] * before.unit)
-    finished = (effective[-1] > len(standard) / 3) | (before.passes + 1 >= _MOST_PASSES) | (aim @ aim < 1)
-    better = effective[-1] >= before.effective
-    best = jnp.where(better, on_lines[:, len(_ON_THE_WAY) :], before.on_lines)
-    return _Survey(
-        aim / jnp.linalg.norm(aim), best, jnp.maximum(effective[-1], before.effective), before.passes + 1, finished
-    )
+    aim = weights[:, farthest] @ crossings[:, watched][:, farthest]
+    finished = (effective[-1] > len(on_lines) / 3) | (before.passes + 1 >= _MOST_PASSES) | (aim @ aim < 1)
+    best = jnp.where(effective[-1] >= before.effective, on_lines[:, len(_ON_THE_WAY) :], before.on_lines)
+    unit = aim * jnp.where(aim @ before.unit < 0, -1, 1) / jnp.linalg.norm(aim)
+    return _Survey(unit, best, jnp.maximum(effective[-1], before.effective), before.passes + 1, finished)
 
 
-def _on_line(shared: tuple[Target, Function, tuple[Array, Array], Array, Array], draw: Array) -> tuple[Array, Array]:
-    """At each level, the feature's log density on the line through one draw, and where the line crosses it."""
-    target, feature, (centre, spread), unit, levels = shared
-    direction, offset = spread @ unit, draw @ unit
-    centre = centre + spread @ draw - offset * direction
+def _bisect(function: Callable[[Array], Array], left: Array, right: Array) -> Array:
+    """Where a function of many points at once changes its sign."""
+    sign = function(left) <= 0
 
-    def along(distance: Array) -> Array:
-        return feature_at(target, feature, centre + distance * direction)
+    def halve(step: Array, left_end: Array) -> Array:
+        middle = left_end + (right - left) * 0.5 ** (step + 1)
+        return jnp.where((function(middle) <= 0) == sign, middle, left_end)
 
-    gaps = jax.vmap(along)(jnp.asarray(_SCAN)) - levels[:, None]
-    before, after = gaps[:, :-1], gaps[:, 1:]
-    crosses = ((before <= 0) != (after <= 0)) & jnp.isfinite(before - after)
-    # The two crossings nearest the centre, which are all that hold mass unless the feature oscillates.
+    return lax.fori_loop(0, 24, halve, left)
+
+
+def _crossings(along: Callable[[Array], Array], levels: Array) -> tuple[Array, Array]:
+    """The two distances nearest to zero at which a function meets each level, and which of them exist."""
+    scan, values = jnp.asarray(_SCAN), jax.vmap(along)(jnp.asarray(_SCAN))
+    # Levels close to an extreme are crossed twice within one cell, unless the extreme is a node.
+    turns = jnp.clip(jnp.stack([jnp.nanargmin(values), jnp.nanargmax(values)]), 1, len(scan) - 2)
+    extremes = _bisect(jax.vmap(jax.grad(along)), scan[turns - 1], scan[turns + 1])
+    scan, values = scan.at[turns].set(extremes), values.at[turns].set(jax.vmap(along)(extremes))
+    below = values <= levels[:, None]
+    crosses = (below[:, :-1] != below[:, 1:]) & jnp.isfinite(jnp.diff(values))
     nearness = jnp.where(crosses, -np.abs(_SCAN[1:]), -jnp.inf)
     first = jnp.argmax(nearness, axis=1)
-    second = jnp.argmax(jnp.where(np.arange(len(_SCAN) - 1) == first[:, None], -jnp.inf, nearness), axis=1)
+    second = jnp.argmax(jnp.where(np.arange(len(scan) - 1) == first[:, None], -jnp.inf, nearness), axis=1)
     cells, found = jnp.stack([first, second]), crosses.sum(axis=1) > np.arange(2)[:, None]
-    left, right = (side[np.arange(len(gaps)), cells] for side in (before, after))
-    distances = jnp.asarray(_SCAN)[cells] + left / (left - right) * jnp.diff(_SCAN)[cells]
-    distances = jnp.where(found, distances, 0).ravel()
-    slopes = jax.vmap(jax.grad(along))(distances).reshape(found.shape)
+    distances = _bisect(lambda at: jax.vmap(jax.vmap(along))(at) - levels, scan[cells], scan[cells + 1])
+    return jnp.where(found, distances, 0), found
 
-    nodes = jnp.concatenate([distances, _LATTICE + offset % _SPACING])
-    heights, lattice = jnp.split(target.log_densities(centre + nodes[:, None] * direction), [len(distances)])
-    crossings = jnp.where(found, heights.reshape(found.shape) - jnp.log(jnp.abs(slopes)), -jnp.inf)
+
+def _on_line(shared: tuple[Target, Function, Any, _Lines, Array, Array], index: Array) -> tuple[Array, Array]:
+    """At each level, the feature's log density on one line, and the mean of the points where the line crosses it."""
+    target, feature, (centre, spread), lines, unit, levels = shared
+    directions, draw = lines.directions(unit), lines.draws[index]
+    direction = directions[index]
+    foot = draw - (draw @ direction) * direction
+
+    def value(standard: Array) -> Array:
+        return feature_at(target, feature, centre + spread @ standard)
+
+    distances, found = _crossings(lambda distance: value(foot + distance * direction), levels)
+    nodes = foot + jnp.concatenate([distances.ravel(), _LATTICE + (draw @ direction) % _SPACING])[:, None] * direction
+    heights, lattice = jnp.split(target.log_densities(centre + nodes @ spread.T), [distances.size])
+    gradients = jax.vmap(jax.grad(value))(nodes[: distances.size])
+    lengths = jnp.linalg.norm(gradients, axis=1)
+    cosines = jnp.abs(gradients @ directions.T) / lengths[:, None]
+    shares = cosines[:, index] ** (_SQUARENESS - 1) / jnp.mean(cosines**_SQUARENESS, axis=1) / lengths
+    densities = jnp.where(found, (heights + jnp.log(shares)).reshape(found.shape), -jnp.inf)
     total = jax.nn.logsumexp(lattice) + np.log(_SPACING)
-    return jnp.where(total > -jnp.inf, jax.nn.logsumexp(crossings, axis=0) - total, -jnp.inf), distances[: len(levels)]
+    middles = jnp.sum(jnp.nan_to_num(jax.nn.softmax(densities, axis=0)) * distances, axis=0)
+    log_densities = jnp.where(total > -jnp.inf, jax.nn.logsumexp(densities, axis=0) - total, -jnp.inf)
+    return log_densities, foot + middles[:, None] * direction
 
 
 @compiled_with_static(3)
@@ -148,11 +192,11 @@ def _combine(full: Marginal, baseline: Marginal, survey: _Survey, chains: int) -
 
 def divergence(full: Marginal, baseline: Marginal, target: Target, feature: Function, positions: Array) -> Divergence:
     """K, given both marginals and the baseline's density, feature and draws."""
-    first, standard, frame, levels = _begin(positions, full, baseline)
+    first, lines, frame, levels = _begin(positions, full, baseline)
 
     def advance(before: _Survey) -> _Survey:
-        shared = target, feature, frame, before.unit, levels
-        return _review(before, standard, *map_lanes(_on_line, shared, standard, target.lane_bytes))
+        shared = target, feature, frame, lines, before.unit, levels
+        return _review(before, *map_lanes(_on_line, shared, np.arange(len(lines.draws)), target.lane_bytes))
 
     survey = repeat(lambda survey: ~survey.finished, advance, first, (target, feature))
     return _combine(full, baseline, survey, len(positions))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.bayes.divergence import Divergence, divergence, explain
-from darkmatter_jax.bayes.marginal import jackknife, linear_feature, marginal, trace_scalar
+from darkmatter_jax.bayes.marginal import jackknife, linear_feature, marginal, require_continuous, trace_scalar
 from darkmatter_jax.bayes.mode import Mode
 from darkmatter_jax.bayes.predictive import Curve, information_curve
 from darkmatter_jax.bayes.priors import Jeffreys, LogPrior
@@ -29,8 +29,6 @@ from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.status import Status, first_failure, has_failed, is_traced, nan_unless
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 
-# Quadrature's stratified draws are worth many times their number.
-_DRAWS, _STRATIFIED_DRAWS = 1000, 100
 _LARGEST_LOG_RATIO = 600.0
 
 
@@ -135,11 +133,6 @@ def _solve(
     return nan_unless(status == Status.OK, numbers) | {"rows": rows, "status": status}
 
 
-def default_draws(draws: int | None, target: Target) -> int:
-    """The draws for each chain, if the user has not chosen."""
-    return (_STRATIFIED_DRAWS if len(target.signature.free) == 1 else _DRAWS) if draws is None else draws
-
-
 def fragility_at(
     model: Model, target: Target, point: Array, data: Any, lags: Lags, feature: Feature | None
 ) -> Fragility:
@@ -171,7 +164,7 @@ def effective_sample(
     fixed: Any = None,
     lags: Lags = "auto",
     chains: int = 8,
-    draws: int | None = None,
+    draws: int = 1000,
 ) -> EffectiveSample:
     """How many further rows of baseline data would say as much about a feature as the restrictions do.
 
@@ -180,7 +173,6 @@ def effective_sample(
     Args:
         feature: A scalar function of the baseline's parameters. The default is the worst direction.
         log_prior: The prior of both models, in which θ must be independent of the nuisance parameters.
-        draws: For each chain: by default 1,000, or 100 for a single parameter.
     """
     require_model(model)
     require(not isinstance(log_prior, Jeffreys), "Both models must share one prior, so give `log_prior` as a function.")
@@ -198,9 +190,9 @@ def effective_sample(
         dataclasses.replace(each, filter=filter) for each, filter in zip((baseline, full), filters, strict=True)
     )
     posteriors = [
-        draw(target, mode, key, chains, default_draws(draws, target))
-        for target, mode, key in zip(targets, modes, keys, strict=False)
+        draw(target, mode, key, chains, draws) for target, mode, key in zip(targets, modes, keys, strict=False)
     ]
+    continuity = require_continuous(targets[1], posteriors[1]._positions)
     independent = True
     if log_prior is not None and len(full_mode.point) > len(baseline_mode.point):
         independent = _prior_factorises(targets, posteriors[1].flat_draws)
@@ -212,7 +204,11 @@ def effective_sample(
     wide, narrow = (marginal(each, function, drawn._positions) for each, drawn in zip(targets, posteriors, strict=True))
     found = divergence(narrow, wide, targets[0], function, posteriors[0]._positions)
     curve = information_curve(targets[0], posteriors[0]._positions, wide, keys[2])
-    statuses = *(each.status for each in (*posteriors[::-1], measured)), jnp.where(independent, 0, Status.INVALID_INPUT)
+    statuses = (
+        *(each.status for each in (*posteriors[::-1], measured)),
+        continuity,
+        jnp.where(independent, 0, Status.INVALID_INPUT),
+    )
     numbers = _solve(found, curve, _limit(measured, function, targets, modes), posteriors[0].rows, statuses)
     if is_traced(numbers):
         # Without their densities, which hold the data, the posteriors are small enough to return from a sweep.

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy import special
 
 from darkmatter_jax.bayes.result import Posterior
@@ -21,7 +21,7 @@ from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import gram_root
-from darkmatter_jax.numerics.status import Status
+from darkmatter_jax.numerics.status import Status, first_failure
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 
 # The feature is taken to be piecewise linear in its normal score between these knots. That is exact for a normal
@@ -30,10 +30,11 @@ _KNOTS = np.linspace(-2.4, 2.4, 17)
 _EDGES = np.concatenate([[-np.inf], _KNOTS, [np.inf]])
 CELL_MASSES = np.diff(special.ndtr(_EDGES))
 _CELL_SCORES = -np.diff(np.exp(-(_EDGES**2) / 2)) / np.sqrt(2 * np.pi) / CELL_MASSES
+_DEEPEST_VALLEY = 0.8
 
 NO_DENSITY = (
-    "The feature is constant, or not finite, over part of the posterior, so it has no density. Make it a continuous "
-    "function of the free parameters."
+    "The feature's posterior has no density with one peak: it is constant or not finite over part of the posterior, or "
+    "it has several modes. Make it a continuous function of the free parameters, or keep one mode with `bounds`."
 )
 
 
@@ -120,7 +121,10 @@ def _marginal(values: Array, gradients: Array) -> Marginal:
     entropy = log_slopes @ CELL_MASSES + np.log(2 * np.pi * np.e) / 2
     scores = jnp.zeros(values.size).at[order].set(special.ndtri((np.arange(values.size) + 0.5) / values.size))
     distinct = jnp.all(jnp.diff(knots) > 1e-14 * jnp.abs(knots[:, 1:]))
-    has_density = distinct & jnp.isfinite(values).all() & jnp.isfinite(gradients).all() & gradients.any()
+    # The knots cannot follow a deep valley. The outer cells hold too few draws to judge by.
+    heights = np.log(CELL_MASSES[3:-3]) - jnp.log(jnp.diff(knots[0]))[2:-2]
+    one_peak = jnp.max(jnp.minimum(lax.cummax(heights), lax.cummax(heights, reverse=True)) - heights) < _DEEPEST_VALLEY
+    has_density = distinct & one_peak & jnp.isfinite(values).all() & jnp.isfinite(gradients).all() & gradients.any()
     return Marginal(scores.reshape(values.shape), gradients, nodes, entropy, has_density)
 
 
@@ -137,6 +141,22 @@ def _values(target: Target, feature: Function, positions: Array) -> tuple[Array,
 def marginal(target: Target, feature: Function, positions: Array) -> Marginal:
     """The feature's distribution over these draws."""
     return _marginal(*_values(target, feature, positions))
+
+
+@compiled
+def _continuity(target: Target, positions: Array) -> Array:
+    return first_failure((~target.is_continuous(positions), Status.INVALID_INPUT))
+
+
+def require_continuous(target: Target, positions: Array) -> Array:
+    """The status of moments whose derivative is to stand for their change. A direct call raises if it cannot."""
+    status = _continuity(target, positions)
+    require(
+        status == Status.OK,
+        "A moment jumps as the parameters move, as an indicator does, so its information is not defined by its "
+        "derivative. Smooth the step, for example with jax.nn.sigmoid.",
+    )
+    return status
 
 
 def trace_scalar(feature: Feature, signature: Signature) -> Function:

@@ -18,6 +18,8 @@ from darkmatter_jax.numerics.status import Status, first_failure
 
 _SHARES_OF_START = np.array([0, 1e-6, 1e-3, 0.01, 0.1, 0.3, 0.6, 1])
 _SCATTERED = 56
+# A posterior narrower than this share of its position would be lost in rounding.
+_FINEST = 1e-13
 
 
 class Mode(NamedTuple):
@@ -72,6 +74,10 @@ def find_mode(target: Target, lags: Lags) -> tuple[Target, Mode]:
     unlimited = jnp.full(len(start), jnp.inf)
     position, outcome = descend(local, first, -unlimited, unlimited)
     position = jnp.where((outcome.status == Status.RUNAWAY) | ~jnp.isfinite(position).all(), first, position)
+    spread = _spread(outcome, position, rows)
+    blurred = jnp.linalg.norm(spread, axis=1) < _FINEST * (jnp.abs(position) + (problem.high - problem.low < jnp.inf))
+    gaps = jnp.minimum(pilot - problem.low, problem.high - pilot)
+    too_far = (gaps < jnp.inf) & (_FINEST * gaps > se) & (se > 0)
     status = first_failure(
         (
             ~jnp.all((problem.low <= start) & (start <= problem.high) & (problem.low < problem.high)),
@@ -79,8 +85,9 @@ def find_mode(target: Target, lags: Lags) -> tuple[Target, Mode]:
         ),
         (~(target.log_prior(start) > -jnp.inf), Status.INVALID_INPUT),
         (~jnp.isfinite(series).all(), Status.NOT_FINITE),
+        ((jnp.isfinite(heights).any() & blurred.any()) | (too_far.any() & (not target.exact)), Status.NO_CONVERGENCE),
         (jnp.isfinite(heights).any(), Status.OK),
         (redundant, Status.REDUNDANT_MOMENTS),
         (True, Status.INFEASIBLE),
     )
-    return target, Mode(target.bounded(position)[0], position, _spread(outcome, position, rows), status)
+    return target, Mode(target.bounded(position)[0], position, spread, status)

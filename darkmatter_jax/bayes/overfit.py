@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.bayes.effective import default_draws, fragility_at
+from darkmatter_jax.bayes.effective import fragility_at
 from darkmatter_jax.bayes.marginal import MonteCarloEstimate
 from darkmatter_jax.bayes.priors import LogPrior
 from darkmatter_jax.bayes.sampling import draw, pose_baseline, prepare
@@ -68,7 +68,7 @@ def overfitting(
     fixed: Any = None,
     lags: Lags = "auto",
     chains: int = 8,
-    draws: int | None = None,
+    draws: int = 1000,
 ) -> MonteCarloEstimate:
     """How far the full model's J rises above its minimum, on average over the baseline posterior.
 
@@ -81,7 +81,7 @@ def overfitting(
     problem, _ = pose(model, start, data, bounds, fixed)
     estimate = fit._last[np.array(problem.moments.signature.free)]
     measured = fragility_at(model, Target(problem, None), estimate, data, lags, None)
-    drawn = draw(baseline, mode, require_key(key), chains, default_draws(draws, baseline))
+    drawn = draw(baseline, mode, require_key(key), chains, draws)
 
     thetas = drawn.flat_draws.reshape(-1, len(mode.point))
     shared = problem, fit.covariance.matrix, estimate, baseline

@@ -27,6 +27,7 @@ from darkmatter_jax.bayes.marginal import (
     marginal,
     normal_approximation,
     replicate_means,
+    require_continuous,
     spaced,
     target_of,
     trace_scalar,
@@ -190,8 +191,21 @@ def _arrange(positions: Array, block: int) -> tuple[Array, Array, Array]:
     return normal_approximation(positions)[1], spaced(positions, _LAPLACE_PER_CHAIN), blocks
 
 
+@compiled
+def _stratified(positions: Array, feature: Marginal) -> tuple[Array, Marginal]:
+    """A few evenly ranked draws of each chain. For one parameter they do as well as all, and save most of the tilts."""
+    (chains, draws), count = feature.scores.shape, min(feature.scores.shape[1], _LAPLACE_PER_CHAIN)
+    strata = np.random.default_rng(0).permuted(np.tile(np.arange(count), (chains, 1)), axis=1)
+    ranks = ((strata + (np.arange(chains)[:, None] + 0.5) / chains) * draws / count).astype(int)
+    rows = np.arange(chains)[:, None]
+    kept = rows, jnp.argsort(positions[..., 0], axis=1)[rows, ranks]
+    return positions[kept], feature._replace(scores=feature.scores[kept], gradients=feature.gradients[kept])
+
+
 def information_curve(target: Target, positions: Array, feature: Marginal, key: Array) -> Curve:
     """M for every m, from a limited-information posterior's draws."""
+    if positions.shape[-1] == 1:
+        positions, feature = _stratified(positions, feature)
     (chains, draws, size), row_bytes = positions.shape, 8 * target.signature.rows
     spread, chosen, blocks = _arrange(positions, int(np.clip(_MATRIX_BYTES // (8 * row_bytes), 1, 128)))
     laplace = _laplace(map_lanes(_tilted_at, (target, spread), chosen, target.lane_bytes), spread, feature)
@@ -205,11 +219,13 @@ def information_curve(target: Target, positions: Array, feature: Marginal, key: 
 
 
 @compiled
-def _estimate(curve: Curve, m: Array, rows: Array, status: Array, has_density: Array) -> MonteCarloEstimate:
+def _estimate(
+    curve: Curve, m: Array, rows: Array, statuses: tuple[Array, ...], has_density: Array
+) -> MonteCarloEstimate:
     replicates = jnp.moveaxis(jax.vmap(curve.replicates)(m.ravel()), 1, 0).reshape(-1, *m.shape)
     bias, variance = jackknife(replicates)
     status = first_failure(
-        (status != Status.OK, status),
+        *((status != Status.OK, status) for status in statuses),
         (~jnp.all((m >= 0) & (m < jnp.inf)), Status.INVALID_INPUT),
         (~has_density | ~jnp.isfinite(replicates).all(), Status.INVALID_FEATURE),
     )
@@ -239,9 +255,10 @@ def mutual_information(
     require((m >= 0) & (m < np.inf), "`m` is a number of rows, so it must be finite and not negative.")
     require(feature is not None or len(posterior.names) == 1, "There are several parameters. Give a scalar `feature`.")
     function = trace_scalar(feature or linear_feature(target.signature, {posterior.names[0]: 1.0}), target.signature)
+    statuses = posterior.status, require_continuous(target, posterior._positions)
     found = marginal(target, function, posterior._positions)
     curve = information_curve(target, posterior._positions, found, require_key(key))
-    result = _estimate(curve, m, posterior.rows, posterior.status, found.has_density)
+    result = _estimate(curve, m, posterior.rows, statuses, found.has_density)
     if has_failed(result):
         raise explain(result, result.status)
     return result

@@ -81,6 +81,11 @@ def prepare(
         mode.status != Status.INVALID_INPUT,
         "The prior excludes the start: `log_prior` is -inf or NaN there. Start inside it.",
     )
+    require(
+        mode.status != Status.NO_CONVERGENCE,
+        "A posterior is so narrow beside its bounds or its value that rounding would blur it. Give None in place of a "
+        "huge bound, or measure the parameter from a nearer origin.",
+    )
     matrix = require_finite_moments(problem.moments, sample, "the start")
     if mode.status == Status.REDUNDANT_MOMENTS:
         explanation = Robust().explain_singular(matrix, target.signature.moment_names)

@@ -3,7 +3,9 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.bayes.priors import half_log_determinant
@@ -124,3 +126,20 @@ class Target:
     def map(self, function: Any, positions: Array) -> Any:
         """A function that tilts the sample, for each row of a matrix, in bounded memory."""
         return map_in_chunks(function, positions, chunk_size(self.signature.matrix_bytes))
+
+    def is_continuous(self, positions: Array) -> Array:
+        """Whether the moments change between some draws by the integral of their derivative, as no step does."""
+        ends = self.bounded(positions[:, np.array([0, -1])])[0]
+        moments, shares = self.problem.moments, (np.arange(8) + 0.5) / 8
+
+        def squares(pair: Array) -> Array:
+            move = pair[1] - pair[0]
+
+            def add(total: Array, share: Array) -> tuple[Array, None]:
+                return total + jax.jvp(moments, [pair[0] + share * move], [move])[1] / len(shares), None
+
+            change = moments(pair[1]) - moments(pair[0])
+            return jnp.stack([lax.scan(add, -change, shares)[0] ** 2, change**2]).sum(axis=-1)
+
+        missed, whole = lax.map(squares, ends).sum(axis=0)
+        return ~jnp.any(missed > 0.1 * whole)

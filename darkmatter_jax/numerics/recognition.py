@@ -122,7 +122,11 @@ class _Recogniser:
         self.values, kind = self.values + 1, type(value)
         if self.values > _MOST_VALUES:
             raise _Unknown
-        if value is None or kind in (bool, int, str, bytes, np.ufunc):
+        if (
+            value is None
+            or kind in (bool, int, str, bytes)
+            or (kind is np.ufunc and vars(np).get(value.__name__) is value)
+        ):
             return kind, value
         if kind is float:
             return kind, value.hex()
