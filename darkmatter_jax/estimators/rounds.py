@@ -11,10 +11,12 @@ from darkmatter_jax.covariance.base import UNDECIDED
 from darkmatter_jax.estimators.problem import Problem
 from darkmatter_jax.numerics.descent import Local, Outcome, descend, stationarity
 from darkmatter_jax.numerics.implicit import implicit
-from darkmatter_jax.numerics.linalg import whitener
+from darkmatter_jax.numerics.linalg import eliminate, whitener
+from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
 from darkmatter_jax.numerics.status import Status, first_failure
 
 _MOST_ROUNDS = 300
+_MOST_PLAIN_STEPS = 12
 # A covariance's discrete choices can flip for ever between two rounds, so after this many they stand.
 _ROUNDS_OF_CHOICE = 25
 
@@ -66,6 +68,31 @@ def _local(point: Array, problem: Problem, root: Array) -> Local:
     return Local(residuals @ residuals / 2, residuals @ design, curvature, design, noise)
 
 
+def _approach(problem: Problem, root: Array, start: Array) -> tuple[Array, Array]:
+    """Plain Gauss-Newton steps, which cost a fifth of careful ones, and how many there were.
+
+    Their end is used only if they converge quickly inside the bounds, and ``descend`` still judges it.
+    """
+
+    def propose(point: Array, last_gain: Array) -> Proposal:
+        mean, slopes = problem.derivatives(problem.moments.mean, point)
+        residuals, design = root @ mean, slopes @ root.T
+        gradient, value = design @ residuals, residuals @ residuals
+        step, singular = eliminate(design @ design.T, -gradient)
+        gain, ahead = -gradient @ step, point + step
+        status = first_failure(
+            (singular | ~jnp.all((problem.low < ahead) & (ahead < problem.high)), Status.NO_CONVERGENCE),
+            ((gain < 1e-5 * value) & (gain**2 <= 1e-9 * value * jnp.maximum(gain, last_gain)), Status.OK),
+            (jnp.all(jnp.abs(step) <= 1e-6 * jnp.abs(point)), Status.OK),
+            ((gain < 0.4 * value) & (gain > 0.1 * last_gain) & (last_gain > 0), Status.NO_CONVERGENCE),
+            (True, SEARCHING),
+        )
+        return Proposal(value / 2, step, -gain, status, gain, 1e-3 * gain)
+
+    point, last, evaluations = minimize(propose, start, jnp.zeros(()), _MOST_PLAIN_STEPS)
+    return jnp.where(last.status == Status.OK, point + last.step, start), evaluations
+
+
 def weight_root(problem: Problem, covariance: Covariance, point: Array, choices: Any) -> tuple[Array, Array, Array]:
     """The root of the efficient weight at a point, the choices of its covariance, and its status."""
     estimate = covariance.with_choices(choices).estimate(problem.moments(point), ())
@@ -92,8 +119,9 @@ def _run(problem: Problem, covariance: Covariance, first_root: Array, start: Arr
             if steps == 1
             else lax.cond(count == 0, lambda: first, lambda: weight_root(problem, covariance, at, held))
         )
-        point, outcome = descend(lambda point: _local(point, problem, root), at, problem.low, problem.high)
-        evaluations = state.last.outcome.evaluations + outcome.evaluations
+        near, plain = _approach(problem, root, at)
+        point, outcome = descend(lambda point: _local(point, problem, root), near, problem.low, problem.high)
+        evaluations = state.last.outcome.evaluations + plain + outcome.evaluations
         status = first_failure((weight_status != Status.OK, weight_status), (True, outcome.status))
         outcome = outcome._replace(status=status, evaluations=evaluations)
         if steps is not None:

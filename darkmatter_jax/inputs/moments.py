@@ -87,17 +87,24 @@ class BoundMoments:
         """The same moments and data at other values of every parameter."""
         return BoundMoments(self.signature, self.program, values, self.data_is_finite)
 
-    def _joined(self, free: Array, convert: Callable[[Array], Array]) -> Array:
-        blocks = self.program(self.arguments(free))
-        joined = jnp.concatenate([convert(block.reshape(len(block), -1)) for block in blocks], dtype=float)
+    def _joined(self, parts: list[Array]) -> Array:
+        joined = jnp.concatenate(parts, dtype=float)
         return joined if self.data_is_finite is None else nan_unless(self.data_is_finite, joined)
 
     def __call__(self, free: Array) -> Array:
-        return self._joined(free, jnp.transpose)
+        return self._joined([block.reshape(len(block), -1).T for block in self.program(self.arguments(free))])
 
-    def mean(self, free: Array) -> Array:
-        """The mean of the moments, without assembling their matrix."""
-        return self._joined(free, lambda block: jnp.full(len(block), 1 / len(block)) @ block)
+    def mean(self, free: Array, weights: Any = None, of: Callable[[Array], Array] = lambda factor: factor) -> Array:
+        """The moments' mean, or their sum under these weights, with ``of`` applied to each factor.
+
+        Instruments times a residual sum as one product, so neither their matrix nor its derivatives are ever formed.
+        """
+        rows, sums = self.signature.rows, []
+        weights = jnp.broadcast_to(1 / rows if weights is None else weights, (rows,))
+        for matrix, *column in self.program.factors(self.arguments(free)):
+            row_weights = weights * of(column[0][:, 0]) if column else weights
+            sums.append(row_weights @ of(matrix.reshape(rows, -1).astype(float)))
+        return self._joined(sums)
 
 
 @compiled

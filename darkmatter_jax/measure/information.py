@@ -68,14 +68,25 @@ def directions_at_once(signature: Signature) -> int:
     return max(_JACOBIAN_BYTES // signature.matrix_bytes, 1)
 
 
+@jax.custom_jvp
+def _magnitude(values: Array) -> Array:
+    """Absolute values whose derivatives are absolute too, so that nothing cancels in a sum of them."""
+    return jnp.abs(values)
+
+
+_magnitude.defjvp(lambda values, changes: (jnp.abs(*values), jnp.abs(*changes)))
+
+
 def mean_jacobian(moments: BoundMoments, weights: Array, at: Array | None = None) -> Array:
     """The derivative of the weighted mean of the moments, a few parameters at a time if the sample is large."""
     point = moments.point if at is None else at
 
+    still, still_point, still_weights = lax.stop_gradient((moments, point, jnp.abs(weights)))
+
     def column(direction: Array) -> Array:
-        terms = jax.jvp(moments, [point], [direction])[1] * weights
-        mean = terms.sum(axis=1)
-        return mean - lax.stop_gradient(jnp.where(jnp.abs(mean) < _CANCELLED * jnp.abs(terms).sum(axis=1), mean, 0))
+        mean = jax.jvp(lambda point: moments.mean(point, weights), [point], [direction])[1]
+        size = jax.jvp(lambda point: still.mean(point, still_weights, _magnitude), [still_point], [direction])[1]
+        return mean - lax.stop_gradient(jnp.where(jnp.abs(mean) < _CANCELLED * size, mean, 0))
 
     return map_in_chunks(column, jnp.eye(len(point)), directions_at_once(moments.signature)).T
 

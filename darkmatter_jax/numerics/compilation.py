@@ -9,10 +9,9 @@ from jax.extend.core import get_opaque_trace_state
 
 Core = TypeVar("Core", bound=Callable[..., Any])
 
-_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-if jax.__version_info__ < (0, 11):
-    # The older code generator compiles our many small operations a third sooner. Later versions of JAX lack it.
-    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
+_WIDE = {"xla_cpu_prefer_vector_width": 512}
+# The older code generator compiles a third sooner, though a batch then runs more slowly. Later versions of JAX lack it.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
@@ -27,7 +26,7 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
     """
     CORES.add((function.__code__.co_filename, function.__name__))
     nested = jax.jit(function, static_argnums=static)
-    outermost = jax.jit(function, static_argnums=static, compiler_options=_OPTIONS | (_ONE_CORE if one_core else {}))
+    outermost = jax.jit(function, static_argnums=static, compiler_options=_WIDE | (_ONE_CORE if one_core else _QUICK))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

@@ -45,6 +45,16 @@ def _largest_bytes(jaxpr: Any) -> int:
     return max([8, *(8 * getattr(aval, "size", 0) for aval in made), *map(_largest_bytes, subjaxprs(jaxpr))])
 
 
+def _factors(output: Any, equations: Sequence[Any]) -> list[Any]:
+    """The (n, k) matrix and the (n, 1) column that were multiplied to make this output, or else the output."""
+    for equation in equations:
+        if equation.primitive.name == "mul" and equation.outvars[0] is output and output.aval.dtype == np.float64:
+            shape, operands = output.aval.shape, sorted(equation.invars, key=lambda atom: -atom.aval.size)
+            if len(shape) == 2 and [atom.aval.shape for atom in operands] == [shape, (shape[0], 1)]:
+                return operands
+    return [output]
+
+
 class _Code:
     """The operations of a trace without the numbers that it read. Equal code shares one compilation."""
 
@@ -74,7 +84,8 @@ class _Code:
         fingerprinter.of_jaxpr(self._jaxpr, self._inputs)
         return not fingerprinter.features.isdisjoint({"pure_callback", "io_callback"})
 
-    def run(self, values: Sequence[Any], scalars: Array) -> list[Array]:
+    def run(self, values: Sequence[Any], scalars: Array, *, factored: bool = False) -> list[Any]:
+        """The outputs. If ``factored``, each is a list: itself, or a matrix and a column whose product it is."""
         jaxpr, lifted = self._jaxpr, []
 
         def lift(atom: Any) -> Any:
@@ -85,12 +96,15 @@ class _Code:
 
         equations = [equation.replace(invars=list(map(lift, equation.invars))) for equation in jaxpr.eqns]
         outputs = list(map(lift, jaxpr.outvars))
+        groups = [_factors(output, equations) if factored else [output] for output in outputs]
+        outputs = [atom for group in groups for atom in group]
         given = dict(zip([*self._inputs, *lifted], [*values, *scalars], strict=True))
         inputs = [*jaxpr.constvars, *jaxpr.invars, *lifted]
-        debug_info = jaxpr.debug_info._replace(arg_names=None)
+        debug_info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
         whole = Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info)
         filled = (given[atom] if atom in given else jnp.zeros(atom.aval.shape, atom.aval.dtype) for atom in inputs)
-        return jaxpr_as_fun(ClosedJaxpr(whole, []))(*filled)
+        results = iter(jaxpr_as_fun(ClosedJaxpr(whole, []))(*filled))
+        return [[next(results) for _ in group] for group in groups] if factored else list(results)
 
 
 @pytree
@@ -103,6 +117,10 @@ class Program:
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         return self.code.run([*arguments, *self.arrays], self.scalars)
+
+    def factors(self, arguments: Sequence[Array]) -> list[list[Array]]:
+        """Each output as a list of itself, or of a matrix and a column, as with instruments times a residual."""
+        return self.code.run([*arguments, *self.arrays], self.scalars, factored=True)
 
 
 def _real(shapes: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
