@@ -4,6 +4,7 @@ A statistic has one *replicate* from all chains, and then one without each chain
 those give its Monte Carlo error and remove its bias of order 1/draws, whatever the autocorrelation.
 """
 
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy import special
 
 from darkmatter_jax.bayes.result import Posterior
 from darkmatter_jax.bayes.target import Target
@@ -28,7 +28,8 @@ from darkmatter_jax.report import Printable, Report, Table, failure, number
 # law of any width, so no bandwidth is needed.
 _KNOTS = np.linspace(-2.4, 2.4, 17)
 _EDGES = np.concatenate([[-np.inf], _KNOTS, [np.inf]])
-CELL_MASSES = np.diff(special.ndtr(_EDGES))
+_normal_cdf = np.vectorize(NormalDist().cdf)  # SciPy's would add a tenth of a second to every import
+CELL_MASSES = np.diff(_normal_cdf(_EDGES))
 _CELL_SCORES = -np.diff(np.exp(-(_EDGES**2) / 2)) / np.sqrt(2 * np.pi) / CELL_MASSES
 _DEEPEST_VALLEY = 0.8
 
@@ -112,14 +113,14 @@ def _marginal(values: Array, gradients: Array) -> Marginal:
 
     def quantiles(counts: Array) -> Array:
         # The k-th included draw stands at level (k - 1/2)/count.
-        ranks = special.ndtr(np.concatenate([_KNOTS, _CELL_SCORES])) * counts[-1] + 0.5
+        ranks = _normal_cdf(np.concatenate([_KNOTS, _CELL_SCORES])) * counts[-1] + 0.5
         below, above = (ordered[jnp.searchsorted(counts, jnp.floor(ranks) + step)] for step in (0, 1))
         return below + ranks % 1 * (above - below)
 
     knots, nodes = jnp.split(jax.vmap(quantiles)(counts), [len(_KNOTS)], axis=1)
     log_slopes = _extended(jnp.log(jnp.diff(knots) / np.diff(_KNOTS)))
     entropy = log_slopes @ CELL_MASSES + np.log(2 * np.pi * np.e) / 2
-    scores = jnp.zeros(values.size).at[order].set(special.ndtri((np.arange(values.size) + 0.5) / values.size))
+    scores = jnp.zeros(values.size).at[order].set(jax.scipy.special.ndtri((jnp.arange(values.size) + 0.5) / values.size))
     distinct = jnp.all(jnp.diff(knots) > 1e-14 * jnp.abs(knots[:, 1:]))
     # The knots cannot follow a deep valley. The outer cells hold too few draws to judge by.
     heights = np.log(CELL_MASSES[3:-3]) - jnp.log(jnp.diff(knots[0]))[2:-2]

@@ -78,7 +78,7 @@ def _approach(problem: Problem, root: Array, start: Array) -> tuple[Array, Array
         mean, slopes = problem.derivatives(problem.moments.mean, point)
         residuals, design = root @ mean, slopes @ root.T
         gradient, value = design @ residuals, residuals @ residuals
-        step, singular = eliminate(design @ design.T, -gradient)
+        step, singular, _ = eliminate(design @ design.T, -gradient)
         gain, ahead = -gradient @ step, point + step
         status = first_failure(
             (singular | ~jnp.all((problem.low < ahead) & (ahead < problem.high)), Status.NO_CONVERGENCE),

@@ -127,18 +127,20 @@ def has_full_rank(design: Array, inverse_root: Array) -> Array:
     return jnp.sum(jnp.sum(design**2, axis=0) @ inverse_root**2) < SMALLEST_SINGULAR_VALUE**-2
 
 
-def eliminate(matrix: Array, vector: Array) -> tuple[Array, Array]:
+def eliminate(matrix: Array, vector: Array) -> tuple[Array, Array, Array]:
     """Solve a positive semi-definite system in plain array operations, which beat LAPACK in a hot loop.
 
-    Unknowns whose pivot vanishes are set to zero. The second result says whether there were any.
+    Unknowns whose pivot vanishes are set to zero. The second result says whether there were any, and the third is the
+    inverse, which Gauss-Jordan elimination leaves in the cleared columns.
     """
     size = len(vector)
     smallest_pivots = SMALLEST_EIGENVALUE / 10 * jnp.diag(matrix)
 
     def clear_column(index: Array, system: Array) -> Array:
-        row = system[index]
-        row = row * jnp.where(row[index] > smallest_pivots[index], 1 / row[index], 0)
-        return jnp.where((jnp.arange(size) == index)[:, None], row, system - system[:, index][:, None] * row)
+        row, is_column = system[index], jnp.arange(size + 1) == index
+        row = jnp.where(is_column, 1, row) * jnp.where(row[index] > smallest_pivots[index], 1 / row[index], 0)
+        others = jnp.where(is_column, 0, system) - system[:, index][:, None] * row
+        return jnp.where(is_column[:size, None], row, others)
 
     solved = lax.fori_loop(0, size, clear_column, jnp.column_stack([matrix, vector]))
-    return solved[:, size], jnp.trace(solved) < size - 0.5
+    return solved[:, size], jnp.any(jnp.diag(solved) == 0), solved[:, :size]

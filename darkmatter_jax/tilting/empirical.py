@@ -17,7 +17,7 @@ def _solve(series: Array) -> tuple[Array, Array]:
     def propose(eta: Array, _: None) -> Proposal:
         room = 1 - eta @ series
         scaled, gradient = series / room, _gradient(eta, series)
-        step, singular = eliminate(scaled @ scaled.T, -gradient)
+        step, singular, _ = eliminate(scaled @ scaled.T, -gradient)
         changes = step @ scaled
         settled = jnp.abs(changes).max() < 1e-6
         status = first_failure(

@@ -23,8 +23,12 @@ from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
 from darkmatter_jax.numerics.status import Status, first_failure
 from darkmatter_jax.report import Printable, Report, Table, failure
 
-# The last step is still taken, so the error left in the log weights is about the square of this.
-_TOLERANCE = 1e-5
+# Once no log weight would change by more than this, a minimum exists and the Hessian need not be formed again.
+_SETTLED = 1e-2
+_TOLERANCE = 1e-10
+_MOST_POLISHING_STEPS = 4
+# With fewer moments the Hessian costs little, so Newton's steps go all the way.
+_FEWEST_TO_POLISH = 6
 
 
 class Tilt(Printable):
@@ -75,6 +79,8 @@ class _Notes(NamedTuple):
     began: Array
     redundant: Array  # whether the Hessian was singular at equal weights
     mean: Array  # of the rows, which is the gradient at equal weights
+    inverse: Array  # of the Hessian
+    change: Array  # the largest that the step makes in a log weight
 
 
 def _propose(matrix: Array, series: Array, eta: Array, notes: _Notes) -> Proposal:
@@ -82,7 +88,7 @@ def _propose(matrix: Array, series: Array, eta: Array, notes: _Notes) -> Proposa
     weights = jnp.exp(eta @ series)
     total, gradient = weights.sum(), series @ weights
     hessian = (series * weights) @ matrix
-    step, singular = eliminate(hessian, -gradient)
+    step, singular, inverse = eliminate(hessian, -gradient)
     slope, changes = gradient @ step, step @ series
     # One pass for both extremes.
     rise, fall = lax.reduce((changes, -changes), (-jnp.inf,) * 2, lambda a, b: tuple(map(lax.max, a, b)), (0,))
@@ -91,8 +97,10 @@ def _propose(matrix: Array, series: Array, eta: Array, notes: _Notes) -> Proposa
         began=jnp.array(True),
         redundant=jnp.where(notes.began, notes.redundant, singular),
         mean=jnp.where(notes.began, notes.mean, gradient / rows),
+        inverse=inverse,
+        change=jnp.maximum(rise, fall),
     )
-    settled = jnp.maximum(rise, fall) < _TOLERANCE
+    settled = notes.change < (_SETTLED if len(eta) >= _FEWEST_TO_POLISH else _TOLERANCE**0.5)
     # On the boundary, rounding leaves a trace of a rise, so wait until the falling weights are negligible.
     endless = (rise <= 0) | ((rise < 1e-9 * fall) & (fall > 0.5) & (-slope < 1e-15 * total))
     status = first_failure(
@@ -105,6 +113,30 @@ def _propose(matrix: Array, series: Array, eta: Array, notes: _Notes) -> Proposa
     return Proposal(total, step, slope, status, notes)
 
 
+def _polish(series: Array, eta: Array, last: Proposal) -> tuple[Array, Array, Array]:
+    """Take the last step, and then more with its Hessian. Returns η, the sum of the weights and the number of steps.
+
+    That Hessian is stale by at most the last step's change, so each further step leaves at most that share of itself.
+    """
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        _, _, slope, steps = state
+        remains = last.notes.change**4 * slope < _TOLERANCE**2 * last.slope
+        return (last.status == Status.OK) & remains & (steps < _MOST_POLISHING_STEPS)
+
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        eta, _, _, steps = state
+        weights = jnp.exp(eta @ series)
+        gradient = series @ weights
+        step = -last.notes.inverse @ gradient
+        return eta + step, weights.sum(), gradient @ step, steps + 1
+
+    state = eta + last.step, last.value, last.slope, jnp.int32(0)
+    eta, total, slope, steps = lax.while_loop(unfinished, advance, state) if len(eta) >= _FEWEST_TO_POLISH else state
+    # A Newton step lowers the objective by half its slope, up to third order.
+    return eta, total + slope / 2, steps
+
+
 @jax.custom_jvp
 @chunked_under_vmap
 def solve(matrix: Array) -> Solution:
@@ -112,11 +144,10 @@ def solve(matrix: Array) -> Solution:
     rows, size = matrix.shape
     # Passes over the rows vectorise with time on the last axis, so the loop gets both layouts.
     propose = functools.partial(_propose, matrix, matrix.T)
-    notes = _Notes(jnp.array(False), jnp.array(False), jnp.zeros(size))
+    notes = _Notes(jnp.array(False), jnp.array(False), jnp.zeros(size), jnp.zeros((size, size)), jnp.zeros(()))
     eta, last, evaluations = minimize(propose, jnp.zeros(size), notes)
-    eta = eta + last.step
-    # A Newton step lowers the objective by half its slope, up to third order.
-    log_normalizer = jnp.log((last.value + last.slope / 2) / rows)
+    eta, total, steps = _polish(matrix.T, eta, last)
+    log_normalizer, evaluations = jnp.log(total / rows), evaluations + steps
     log_likelihood = rows * (eta @ last.notes.mean - log_normalizer)
 
     solved, otherwise = last.status == Status.OK, jnp.where(last.status == Status.INFEASIBLE, -jnp.inf, jnp.nan)
