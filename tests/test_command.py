@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from numpy.testing import assert_allclose
@@ -46,6 +49,9 @@ def test_every_economy_reports_as_text_and_json(capsys, name):
         (["disaster", "--set", "xii=4"], "Did you mean 'xi'"),
         (["disaster", "--set", "xi=2"], "infinite"),
         (["bansal-yaron", "--set", "rho=1"], "stationary"),
+        (["--plot", "bars.doc"], "kind of file"),
+        (["--plot", "no/such/bars.png"], "no folder"),
+        (["disaster", "--periods", "9"], "--effective-sample"),
         (["--set", "gamma"], "NAME=NUMBER"),
         (["--set", "gamma=nan"], "NAME=NUMBER"),
     ],
@@ -56,3 +62,20 @@ def test_bad_arguments_exit_with_a_message(capsys, arguments, message):
     output = capsys.readouterr()
     assert message in output.err
     assert not output.out
+
+
+def test_the_effective_sample_and_a_plot_can_be_added(capsys, tmp_path):
+    main(["disaster", "--json", "--effective-sample", "--periods", "400", "--plot", str(tmp_path / "bars.pdf")])
+    found = json.loads(capsys.readouterr().out)["effective_sample"]
+    assert found["ratio"] == (found["rows"] + found["extra"]) / found["rows"] > 5
+    assert (tmp_path / "bars.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
+def test_compiled_code_is_kept_only_in_a_private_folder(tmp_path, mode, is_used):
+    folder = tmp_path / "darkmatter_jax"
+    folder.mkdir()
+    folder.chmod(mode)
+    command = [sys.executable, "-m", "darkmatter_jax", "disaster", "--set", "xi=2"]
+    done = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, timeout=99)
+    assert (done.returncode, any(folder.iterdir())) == (2, is_used)

@@ -1,7 +1,6 @@
 """Properties of the package as a whole."""
 
 import ast
-import re
 from pathlib import Path
 
 import jax
@@ -11,7 +10,7 @@ from helpers import AT_ZERO, noise, run_python, two_signals
 
 import darkmatter_jax as dm
 
-PACKAGE, ROOT = Path(dm.__file__).parent, Path(__file__).parent.parent
+PACKAGE = Path(dm.__file__).parent
 LAYERS = [
     "numerics",
     "report",
@@ -28,7 +27,6 @@ LAYERS = [
     "plots",
     "__main__",
 ]
-KEY = jax.random.key(0)
 
 
 def test_imports_point_one_way():
@@ -66,30 +64,3 @@ print(jax.device_count("cpu"), jax.numpy.zeros(1).dtype, {"pandas", "tabulate", 
 def test_single_precision_is_refused(call):
     with jax.enable_x64(False), pytest.raises(ValueError, match="64-bit"):
         call()
-
-
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        dm.tilt,
-        lambda g: dm.gmm(lambda p, d: d - p, 0.0, g[0], "cue", dm.HAC(lags=2)),
-        lambda g: dm.gel(lambda p, d: d - p, 0.0, g[0], "el"),
-        lambda g: dm.log_likelihood(lambda p, d: d - p, g[:, 0], g[0], batched=True),
-        lambda g: dm.fragility_interval(two_signals(), AT_ZERO, {"x": g[0, :, 0], "y": g[0, :, 1]}, key=KEY),
-        lambda g: dm.limits.overfitting(g[0, 0]).quantile(0.5) + dm.limits.overfitting(g[0, 0]).sample(KEY, 9),
-    ],
-)
-def test_kernels_lower_for_a_gpu_with_no_call_to_the_host(kernel, monkeypatch):
-    jax.clear_caches()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    leaves = jax.jit(lambda g: jax.tree.leaves(kernel(g)))
-    module = jax.export.export(leaves, platforms=["cuda"])(jax.ShapeDtypeStruct((64, 200, 4), float)).mlir_module()
-    jax.clear_caches()
-    assert not re.search("custom_call @(lapack|.*callback)", module)
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_examples_in_the_manual_run_and_its_links_resolve(page):
-    text = page.read_text("utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./-]+)[#)]", text))

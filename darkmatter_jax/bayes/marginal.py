@@ -120,7 +120,9 @@ def _marginal(values: Array, gradients: Array) -> Marginal:
     knots, nodes = jnp.split(jax.vmap(quantiles)(counts), [len(_KNOTS)], axis=1)
     log_slopes = _extended(jnp.log(jnp.diff(knots) / np.diff(_KNOTS)))
     entropy = log_slopes @ CELL_MASSES + np.log(2 * np.pi * np.e) / 2
-    scores = jnp.zeros(values.size).at[order].set(jax.scipy.special.ndtri((jnp.arange(values.size) + 0.5) / values.size))
+    scores = (
+        jnp.zeros(values.size).at[order].set(jax.scipy.special.ndtri((jnp.arange(values.size) + 0.5) / values.size))
+    )
     distinct = jnp.all(jnp.diff(knots) > 1e-14 * jnp.abs(knots[:, 1:]))
     # The knots cannot follow a deep valley. The outer cells hold too few draws to judge by.
     heights = np.log(CELL_MASSES[3:-3]) - jnp.log(jnp.diff(knots[0]))[2:-2]

@@ -182,8 +182,9 @@ def require_covariance(covariance: Any, rows: int, columns: int, indexes: Sequen
             require_choice("covariance", covariance, ["HAC()", "Robust()", "Clustered(groups)"])
         found = f"an estimate, a {type(covariance).__name__}" if isinstance(covariance, Printable) else repr(covariance)
         raise TypeError(f"`covariance` must be dm.HAC(), dm.Robust() or dm.Clustered(groups), but is {found}.")
-    covariance.check_shape(rows, columns)
-    covariance.check_index(indexes)
+    # Through the class, because binding an Equinox method costs a tenth of a small call.
+    type(covariance).check_shape(covariance, rows, columns)
+    type(covariance).check_index(covariance, indexes)
 
 
 class Robust(Covariance):

@@ -1,12 +1,13 @@
 """The covariance of rows that are serially correlated."""
 
 import copy
+import math
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from darkmatter_jax.covariance.bandwidth import RULES
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
@@ -16,6 +17,7 @@ from darkmatter_jax.covariance.slow_components import flat_band, widen
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import inverse
+from darkmatter_jax.numerics.status import is_traced
 
 _FEWEST_ROWS_FOR_A_RULE = 5
 
@@ -50,6 +52,7 @@ class HAC(Covariance):
     prewhiten: bool | str = eqx.field(static=True)
     center: bool = eqx.field(static=True)
     column_weights: Any
+    _direct_lags: int | None = eqx.field(static=True, default=None, repr=False)
     _choices: Any = eqx.field(default=None, repr=False)
 
     @suggests_keywords
@@ -78,6 +81,9 @@ class HAC(Covariance):
             self.rule, self.bandwidth = None, as_real(bandwidth, "`bandwidth`")
             valid = self.bandwidth.ndim == 0 and _is_bandwidth(self.bandwidth)
             require(valid, f"`bandwidth` must be one positive number or the name of a rule, but is {bandwidth}.")
+            if self.kernel != "quadratic-spectral" and not is_traced(valid) and self.bandwidth <= MOST_DIRECT_LAGS + 1:
+                # Rounded up, so that nearby bandwidths share one compilation.
+                self._direct_lags = 4 * max(math.ceil((self.bandwidth - 1) / 4), 1)
 
         if prewhiten is None:
             prewhiten = False if self.rule is None else "bic"
@@ -111,7 +117,13 @@ class HAC(Covariance):
         return self._with(_choices=choices)
 
     def held_at(self, estimate: LongRunCovariance) -> "HAC":
-        return self._with(rule=None, bandwidth=estimate.bandwidth, column_weights=None, _choices=estimate.choices)
+        return self._with(
+            rule=None,
+            bandwidth=estimate.bandwidth,
+            column_weights=None,
+            _choices=estimate.choices,
+            _direct_lags=self._direct_lags if self.rule is None else None,
+        )
 
     def quadratic_for(self, series: Array) -> "HAC":
         plain = self._with(prewhiten=False, column_weights=None)
@@ -122,9 +134,10 @@ class HAC(Covariance):
 
     def filtered(self, series: Array) -> tuple[Filter, Array]:
         """The filter fitted to the standardised deviations of a (k, n) series, and the scale of each column."""
-        deviations = self.deviations(series)
-        squares = jnp.mean(deviations**2, axis=1)
-        scales = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+        deviations, scales = self.deviations(series), jnp.ones(len(series))
+        if self.prewhiten or self.rule:
+            squares = jnp.mean(deviations**2, axis=1)
+            scales = jnp.sqrt(jnp.where(squares > 0, squares, 1))
         standard = deviations / scales[:, None]
         if self.prewhiten:
             return fit_filter(
@@ -153,11 +166,10 @@ class HAC(Covariance):
             band = flat_band(residuals, bandwidth)
             band = band if self._choices is None else jnp.where(self._choices[1] < 0, band, self._choices[1])
             bandwidth = widen(bandwidth, band, size, rows)
-        weights = kernel.weight(jnp.arange(rows) / bandwidth)
-        if self.rule is None and self.kernel != "quadratic-spectral":
-            total = lax.cond(bandwidth <= MOST_DIRECT_LAGS + 1, by_lags, by_transform, residuals, weights)
-        else:
-            total = by_transform(residuals, weights)
+        lags = self._direct_lags if self.rule is None else None
+        weights = kernel.weight(jnp.arange(rows if lags is None else min(lags + 1, rows)) / bandwidth)
+        total = (by_transform if lags is None else by_lags)(residuals, weights)
+        valid &= lags is None or bandwidth <= lags + 1
         return LongRunCovariance.of(
             total * jnp.outer(scales, scales) / rows,
             self._method,

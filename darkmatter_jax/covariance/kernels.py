@@ -53,12 +53,11 @@ def padded_length(least: int) -> int:
 
 
 def by_lags(series: Array, weights: Array) -> Array:
-    """As ``by_transform``, in O(n) time, if no weight lies beyond ``MOST_DIRECT_LAGS``."""
-    rows = series.shape[1]
-    lags = min(MOST_DIRECT_LAGS, rows - 1)
-    padded, weights = jnp.pad(series, ((0, 0), (lags, 0))), weights.at[0].multiply(0.5)
-    terms = (weights[lag] * padded[:, lags - lag : lags - lag + rows] for lag in range(lags + 1))
-    half = functools.reduce(jnp.add, terms) @ series.T
+    """As ``by_transform``, in O(n) time, for the few lags that these weights cover."""
+    rows, lags = series.shape[1], len(weights) - 1
+    padded, weights = jnp.pad(series.T, ((lags, 0), (0, 0))), weights.at[0].multiply(0.5)
+    terms = (weights[lag] * padded[lags - lag : lags - lag + rows] for lag in range(lags + 1))
+    half = series @ functools.reduce(jnp.add, terms)
     return half + half.T
 
 

@@ -13,7 +13,7 @@ _WIDE = {"xla_cpu_prefer_vector_width": 512}
 # The older code generator compiles a third sooner, though a batch then runs more slowly. Later versions of JAX lack it.
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
-_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 CORES: set[tuple[str, str]] = set()
 """The file and name of each compiled function. The tracer may trust what JAX remembers of these."""
