@@ -68,6 +68,8 @@ if __name__ == "__main__":
             cells[simulate.__name__, n] = dm.sweep(
                 run, {"n": [n]}, key=jax.random.key(n), replications=replications
             ).values
+            # Each cell's program is large, and is not needed again.
+            jax.clear_caches()
 
     rows = []
     for name in (*LAWS, "gap"):

@@ -176,11 +176,12 @@ def test_default_works_under_every_transformation(rng):
         assert_allclose(jax.grad(along)(0.0), central_difference(along, 0.0), rtol=1e-5)
 
 
-def test_a_new_bandwidth_does_not_compile(no_compilation):
-    dm.long_run_covariance(SERIES, dm.HAC("bartlett", 3))
+@pytest.mark.parametrize(("first", "second"), [(2, 4.5), (20, 41.5)])
+def test_a_new_bandwidth_of_the_same_kind_does_not_compile(no_compilation, first, second):
+    dm.long_run_covariance(SERIES, dm.HAC("bartlett", first))
     with no_compilation():
-        result = dm.long_run_covariance(SERIES + 1, dm.HAC("bartlett", 41.5))
-    assert_allclose(result.matrix, reference.hac(SERIES, "bartlett", 41.5).matrix, rtol=1e-9)
+        result = dm.long_run_covariance(SERIES + 1, dm.HAC("bartlett", second))
+    assert_allclose(result.matrix, reference.hac(SERIES, "bartlett", second).matrix, rtol=1e-9)
 
 
 def test_a_traced_bandwidth_that_is_invalid_is_flagged():

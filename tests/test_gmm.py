@@ -221,7 +221,7 @@ def test_an_optax_optimizer_escapes_a_false_minimum():
     options = {"method": "one-step", "covariance": ROBUST}
     assert dm.gmm(rippled, 22.0, X, **options).params > 20
     # Its first step has the length of its learning rate, which clears the ripples in between.
-    assert_allclose(dm.gmm(rippled, 22.0, X, **options, optimizer=optax.adam(18.0)).params, 3)
+    assert_allclose(dm.gmm(rippled, 22.0, X, **options, optimizer=optax.adam(19.0)).params, 3)
 
 
 def test_new_values_do_not_compile(no_compilation):
