@@ -17,7 +17,6 @@ from darkmatter_jax.numerics.batching import chunk_size, map_in_chunks, map_lane
 from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.loops import collect, progress_bar, without_derivative
-from darkmatter_jax.numerics.pytrees import is_key
 from darkmatter_jax.numerics.status import EstimationError, Status, first_failure, has_failed, is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
 from darkmatter_jax.report import Report, failure, number
@@ -195,7 +194,7 @@ def abc_posterior(
             data's statistics lie far outside theirs.
     """
     require_64_bit()
-    key = key if is_key(require_key(key)) else jax.random.wrap_key_data(key)
+    key = require_key(key)
     draws, simulations = require_count("draws", draws, 100), require_count("simulations", simulations, 1)
     require(
         10 * draws <= simulations <= _MOST_SIMULATIONS,

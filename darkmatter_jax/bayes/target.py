@@ -89,9 +89,7 @@ class Target:
     def log_weights(self, point: Array) -> Array:
         """ln(n w_t) for each row of the tilted sample: 0 in rows that the filter drops, and NaN if infeasible."""
         series = self.series(point)
-        exponents = solve(series.T).eta @ series
-        log_normalizer = jnp.log1p(jnp.expm1(exponents).sum() / self.rows)
-        return jnp.where(self.filter.kept(len(exponents)), exponents - log_normalizer, 0)
+        return self.filter.normalised(solve(series.T).eta @ series)[0]
 
     def weights(self, log_weights: Array) -> Array:
         """The rows' probabilities."""

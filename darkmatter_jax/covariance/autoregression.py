@@ -44,6 +44,12 @@ class Autoregression(eqx.Module):
         residuals = series - self.coefficients @ _lags(series, self.coefficients.shape[1] // len(series))
         return jnp.where(self.kept(series.shape[1]), residuals, 0)
 
+    def normalised(self, exponents: Array) -> tuple[Array, Array]:
+        """From η'g: ln(n w) in the kept rows and 0 in the rest, and the kept rows' mean of exp(η'g) less 1."""
+        kept = self.kept(len(exponents))
+        excess = jnp.expm1(exponents).sum() / kept.sum()
+        return jnp.where(kept, exponents - jnp.log1p(excess), 0), excess
+
     @property
     def gain(self) -> Array:
         """I − Σ Φ_j, the filter's effect on a mean."""

@@ -7,7 +7,7 @@ from jax import Array
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, require_covariance
 from darkmatter_jax.covariance.hac import HAC
-from darkmatter_jax.inputs.checks import require_rows, suggests_keywords
+from darkmatter_jax.inputs.checks import OVERFLOW, require_rows, suggests_keywords
 from darkmatter_jax.inputs.matrix import as_series, indexes_of, require_finite_matrix
 from darkmatter_jax.numerics.compilation import compiled_with_static
 from darkmatter_jax.numerics.status import Status, has_failed
@@ -34,5 +34,5 @@ def long_run_covariance(g: Any, covariance: Covariance = HAC()) -> LongRunCovari
         require_finite_matrix(matrix, names, g)
         if result.status == Status.REDUNDANT_MOMENTS:
             raise ValueError(f"{covariance.explain_singular(np.asarray(matrix), names)} Or leave `prewhiten` unset.")
-        raise ValueError("The squares of the columns overflow. Rescale them.")
+        raise ValueError(OVERFLOW)
     return result

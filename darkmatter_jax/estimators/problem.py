@@ -89,7 +89,8 @@ def assign(values: Any, layout: Layout, name: Any, value: Any, what: str) -> Any
     return values
 
 
-def _limits(bounds: Bounds, layout: Layout) -> list[Any]:
+def flat_bounds(bounds: Bounds, layout: Layout) -> list[Any]:
+    """The lower and the upper bound of every element."""
     limits = [np.full(len(layout.names), side * np.inf) for side in (-1, 1)]
     if bounds is None:
         return limits
@@ -120,7 +121,7 @@ def pose(moments: Moments, start: Params, data: Any, bounds: Bounds, fixed: Any)
     require(len(signature.free) > 0, "Every parameter is fixed, so there is nothing to estimate. See dm.s_test.")
 
     free = np.array(signature.free)
-    low, high = (limit[free] for limit in _limits(bounds, layout))
+    low, high = (limit[free] for limit in flat_bounds(bounds, layout))
     if bounds is not None and not is_traced(values, low, high):
         inside = np.atleast_2d((low <= values[..., free]) & (values[..., free] <= high)).all(axis=0)
         for wrong, problem in (

@@ -39,8 +39,9 @@ class _Weighting(NamedTuple):
     status: Array
 
 
-def _weigh(family: str, series: Array, kept: Array) -> _Weighting:
+def _weigh(family: str, series: Array, filter: Autoregression) -> _Weighting:
     """Reweight filtered moments. Rows that are not kept are zero, so they add nothing to the sums of exponents."""
+    kept = filter.kept(series.shape[1])
     rows = kept.sum()
     if family == "el":
         eta, status = empirical_multipliers(series)
@@ -49,16 +50,14 @@ def _weigh(family: str, series: Array, kept: Array) -> _Weighting:
         solution = solve(series.T)
         eta, status = solution.eta, solution.status
         exponents = eta @ series
-    excess = jnp.expm1(exponents).sum() / rows
-    log_likelihood = exponents.sum() - rows * jnp.log1p(excess)
-    probabilities = kept * jnp.exp(exponents) / (rows * (1 + excess))
+    log_weights, excess = filter.normalised(exponents)
+    log_likelihood, probabilities = log_weights.sum(), kept * jnp.exp(log_weights) / rows
     half_ratio = {"et": -excess, "etel": -log_likelihood / rows, "el": -exponents.sum() / rows}[family]
     return _Weighting(eta, probabilities, log_likelihood, nan_unless(status == Status.OK, half_ratio), status)
 
 
 def _objective(family: str, point: Array, problem: Problem, filter: Autoregression) -> Array:
-    series = filter(problem.moments(point))
-    return _weigh(family, series, filter.kept(series.shape[1])).half_ratio
+    return _weigh(family, filter(problem.moments(point)), filter).half_ratio
 
 
 @pytree
@@ -87,7 +86,7 @@ class Gel(Estimator):
         point, outcome = minimum(objective, problem, filter, pilot.point if launch is None else launch)
 
         series, kept = filter(moments(point)), filter.kept(moments.signature.rows)
-        weighting, rows = _weigh(self.family, series, kept), kept.sum()
+        weighting, rows = _weigh(self.family, series, filter), kept.sum()
         outcome = outcome._replace(status=jnp.where(weighting.status == Status.OK, outcome.status, weighting.status))
         outcome = after_pilot(pilot, outcome)
         jacobian = problem.derivatives(lambda point: filter(moments(point)) @ weighting.probabilities, point)[1].T

@@ -14,6 +14,7 @@ from darkmatter_jax.numerics.status import is_traced, nan_unless
 
 P = ParamSpec("P")
 T = TypeVar("T")
+OVERFLOW = "The squares of the moments overflow. Rescale them."
 # Options that other functions have, with what does their job in a function that has another.
 _RIVALS = {
     "covariance": {"lags": "Here a filter handles serial correlation: see `lags`."},
@@ -102,10 +103,10 @@ def require_flag(name: str, value: Any) -> bool:
 
 
 def require_key(key: Any) -> jax.Array:
-    """One JAX random key."""
+    """One JAX random key, in its typed form."""
     if getattr(key, "shape", None) != (() if is_key(key) else (2,)):
         raise TypeError("`key` must be one JAX random key. Make it with jax.random.key(seed).")
-    return key
+    return key if is_key(key) else jax.random.wrap_key_data(key)
 
 
 def require_level(level: Any) -> Any:

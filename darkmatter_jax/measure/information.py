@@ -11,7 +11,7 @@ from jax import Array, lax
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, Robust, matrix_table, require_covariance
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.hypothesis import HypothesisTest
-from darkmatter_jax.inputs.checks import listing, require, suggests_keywords
+from darkmatter_jax.inputs.checks import OVERFLOW, listing, require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.model import Moments
 from darkmatter_jax.inputs.moments import BoundMoments, Signature, bind, require_finite_moments
@@ -167,7 +167,7 @@ def explain_information(result: Information, moments: BoundMoments, sample: Samp
     if message := explain_derivative(np.asarray(result.jacobian), moments.signature):
         return message
     if np.abs(matrix).max() > 1e140:
-        return "The squares of the moments overflow. Rescale them."
+        return OVERFLOW
     return covariance.explain_singular(matrix, result.moment_names)
 
 

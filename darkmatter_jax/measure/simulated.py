@@ -28,7 +28,7 @@ from darkmatter_jax.measure.spectrum import compare, information_roots
 from darkmatter_jax.numerics.batching import map_lanes
 from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import whitener
-from darkmatter_jax.numerics.pytrees import is_key, pytree, static
+from darkmatter_jax.numerics.pytrees import pytree, static
 from darkmatter_jax.numerics.status import Status, has_failed, is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
 
@@ -161,7 +161,7 @@ def simulated_fragility(
     """
     require_64_bit()
     paths, periods = require_count("paths", paths, _FEWEST_PATHS), require_count("periods", periods, 2)
-    key = require_key(key) if is_key(key) else jax.random.wrap_key_data(require_key(key))
+    key = require_key(key)
     keys, kind = jax.random.key_data(jax.random.split(key, paths)), jax.random.key_impl(key)
     key_data = jax.ShapeDtypeStruct(keys.shape[1:], keys.dtype)
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from darkmatter_jax.estimators.problem import flat_bounds
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, require_choice
 from darkmatter_jax.inputs.data import Sample
@@ -111,14 +112,12 @@ class CalibrationSpace:
         return checked
 
     def _checked_bounds(self, bounds: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        low, high = np.full((2, len(self.names)), [[-np.inf], [np.inf]])
-        for name, pair in bounds.items():
-            positions = self.layout.positions([name])
-            require(set(positions) <= set(self.positions), f"{name!r} has bounds but is not varied. Add it to `vary`.")
-            require(np.shape(pair) == (2,), f"The bounds of {name!r} must be a pair (low, high).")
-            slots = [self.positions.index(position) for position in positions]
-            low[slots], high[slots] = (-np.inf if pair[0] is None else pair[0]), np.inf if pair[1] is None else pair[1]
-            require(low[slots] < high[slots], f"The lower bound of {name!r} must be below its upper bound.")
+        for name in bounds:
+            is_varied = set(self.layout.positions([name])) <= set(self.positions)
+            require(is_varied, f"{name!r} has bounds but is not varied. Add it to `vary`.")
+        low, high = (side[list(self.positions)] for side in flat_bounds(bounds, self.layout))
+        swapped = listing(np.array(self.names)[low >= high].tolist())
+        require(not swapped, f"The lower bound of {swapped} must be below its upper bound.")
         return low, high
 
     def _scale(self, rows: int) -> None:

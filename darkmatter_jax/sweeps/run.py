@@ -18,7 +18,6 @@ from darkmatter_jax.inputs.checks import (
     suggests_keywords,
 )
 from darkmatter_jax.numerics.loops import progress_bar
-from darkmatter_jax.numerics.pytrees import is_key
 from darkmatter_jax.numerics.status import is_traced
 from darkmatter_jax.sweeps.checkpoint import Checkpoint
 from darkmatter_jax.sweeps.grid import Grid, as_grid
@@ -104,7 +103,7 @@ def sweep(
     require_executor(executor)
     if not callable(fn) or is_traced(key, grid):
         raise TypeError("Give `sweep` a function of (key, point), and call it outside jit, vmap and grad.")
-    key = key if is_key(require_key(key)) else jax.random.wrap_key_data(key)
+    key = require_key(key)
     cells, replications = as_grid(grid), require_count("replications", replications, 1)
     chunk_size = None if chunk_size is None else require_count("chunk_size", chunk_size, 1)
     lanes = cells.cells * replications

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.covariance.base import explain_redundant
-from darkmatter_jax.inputs.checks import require_rows
+from darkmatter_jax.inputs.checks import OVERFLOW, require_rows
 from darkmatter_jax.inputs.matrix import as_matrix, require_finite_matrix
 from darkmatter_jax.numerics.batching import map_lanes
 from darkmatter_jax.numerics.compilation import compiled
@@ -38,7 +38,7 @@ def explain(result: Tilt, lane: tuple[int, ...], matrix: np.ndarray, names: Sequ
     if status == Status.REDUNDANT_MOMENTS:
         return ValueError(where + explain_redundant(matrix, names, center=False))
     if status == Status.NOT_FINITE:
-        return ValueError(where + "The squares of the moments overflow. Rescale them.")
+        return ValueError(where + OVERFLOW)
     return EstimationError(where + status.explanation, result)
 
 
