@@ -82,7 +82,7 @@ class EffectiveSample(Printable):
             f"{number(self.fragility.worst_case)}. The ratio exceeds that when the restrictions move the estimate far."
         )
         table = Table(["", "estimate", "Monte Carlo s.e.", "large-sample"], cells)
-        return Report(title, [table, meaning, self.fragility._validity()])
+        return Report(title, [table, meaning, *self.fragility._caution()])
 
 
 @compiled

@@ -79,7 +79,7 @@ class FragilityInterval(Printable):
             f"upward bias of the estimate, {number(self.estimate)}. From {len(self.draws)} bootstrap samples of "
             f"{units}{failures}, with the parameters held at their given values."
         )
-        return Report(title, [sentence, *([self.fragility._validity()] if self.fragility.s_test.rejects else [])])  # pyright: ignore
+        return Report(title, [sentence, *self.fragility._caution()])
 
 
 @compiled

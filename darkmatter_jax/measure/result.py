@@ -243,6 +243,10 @@ class Fragility(Printable):
             return "The moments hold in the population." if holds else f"The moments FAIL in the population. {caution}"
         return f"{self.s_test.summary} {caution}" if self.s_test.rejects else self.s_test.summary
 
+    def _caution(self) -> list[str]:
+        """For a result that rests on this one: the test of the moments, if it rejects."""
+        return [self._validity()] if self.s_test is not None and self.s_test.rejects else []
+
     def _conventions(self) -> str:
         signature = self._signature
         fixed = [name for position, name in enumerate(signature.layout.names) if position not in signature.free]
