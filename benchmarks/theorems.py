@@ -7,11 +7,12 @@ import resource
 import sys
 import time
 
-from timing import machine  # isort: skip
+import timing  # noqa: F401  # isort: skip
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import setting
 from tabulate import tabulate
 
 import darkmatter_jax as dm
@@ -84,6 +85,5 @@ if __name__ == "__main__":
         )
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(
-        f"\n{replications:,} replications a cell in {time.perf_counter() - began:.0f} s and {peak:.1f} GB; {machine()}"
-    )
+    seconds = time.perf_counter() - began
+    print(f"\n{replications:,} replications a cell in {seconds:.0f} s and {peak:.1f} GB, on {setting.device()}")

@@ -110,7 +110,7 @@ def diagnose(points: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _begin(mode: Mode, like: Array) -> _Round:
+def _begin(mode: Mode, like: Array | np.ndarray) -> _Round:
     odds = 0.2 / len(_STEP_SIZES) + 0.8 * (_STEP_SIZES == 1)
     unknown, zero = jnp.full(len(mode.position), jnp.nan), jnp.int32(0)
     draws = Draws(jnp.zeros_like(like), unknown, unknown, unknown[0], zero, mode.status)

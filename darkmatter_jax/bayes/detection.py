@@ -80,7 +80,7 @@ def _objective(point: Array, _: Problem, extras: tuple[Target, Array]) -> Array:
 
 
 @compiled_with_static(3)
-def _chernoff(baseline: Problem, full: Problem, step: Array, lags: Lags) -> Chernoff:
+def _chernoff(baseline: Problem, full: Problem, step: Array | np.ndarray, lags: Lags) -> Chernoff:
     filters = over_same_rows(*(fit_autoregression(each.moments(each.moments.point), lags) for each in (baseline, full)))
     alone, joint = Target(baseline, None, filters[0]), Target(full, None, filters[1])
     point, is_theta = full.moments.point, np.isin(joint.signature.free, alone.signature.free)

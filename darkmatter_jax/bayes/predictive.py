@@ -126,12 +126,12 @@ def _log_weights(target: Target, positions: Array) -> Array:
 
 
 @compiled_with_static(4)
-def _further_rows(target: Target, positions: Array, sizes: Array, key: Array, per_chain: int) -> Array:
+def _further_rows(target: Target, positions: Array, sizes: Array | np.ndarray, key: Array, per_chain: int) -> Array:
     """Counts of shape (sizes × chains × per_chain, rows). The sizes share their random numbers."""
     weights = target.weights(
         jnp.nan_to_num(_log_weights(target, spaced(positions, per_chain).reshape(-1, positions.shape[-1])))
     )
-    counts = _poisson(sizes[:, None, None] * weights, jax.random.normal(key, weights.shape))
+    counts = _poisson(weights * sizes[:, None, None], jax.random.normal(key, weights.shape))
     return counts.reshape(-1, weights.shape[1])
 
 

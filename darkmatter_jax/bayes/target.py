@@ -128,7 +128,7 @@ class Target:
     def is_continuous(self, positions: Array) -> Array:
         """Whether the moments change between some draws by the integral of their derivative, as no step does."""
         ends = self.bounded(positions[:, np.array([0, -1])])[0]
-        moments, shares = self.problem.moments, (np.arange(8) + 0.5) / 8
+        moments, shares = self.problem.moments, (jnp.arange(8) + 0.5) / 8
 
         def squares(pair: Array) -> Array:
             move = pair[1] - pair[0]

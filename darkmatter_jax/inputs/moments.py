@@ -213,7 +213,9 @@ def _trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple
 
 def _recall_or_trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple[Program, _Description]:
     """Tracing is most of the time of a small problem, so it is skipped if the result is sure to be the same."""
-    functions = (moments.baseline, moments.restrictions) if type(moments) is Model else moments
+    functions: Any = moments
+    if type(functions) is Model:  # a subclass may call its parts in its own way
+        functions = functions.baseline, functions.restrictions
     known = recognise(functions, layout.keys, sample.assemble([b"array %d" % at for at in range(len(sample.shapes))]))
     if known is None:
         return _trace(moments, layout, sample, free)

@@ -66,7 +66,9 @@ def _is_symmetric(matrix: Any) -> Any:
 
 
 @compiled_with_static(3)
-def _compare(baseline: Array, full: Array, feature: Function | None, signature: Signature, values: Array) -> Fragility:
+def _compare(
+    baseline: Array, full: Array, feature: Function | None, signature: Signature, values: Array | np.ndarray
+) -> Fragility:
     size = len(baseline)
     # With the nuisance parameters first, the last block of the Cholesky factor is the root of I_Q(θ|ψ).
     full = jnp.roll(full, -size, axis=(0, 1))

@@ -44,7 +44,7 @@ def named_prices(economy: Economy) -> dict[str, Any]:
 
 
 @compiled
-def _linearise(program: Program, point: Array) -> tuple[Array, list[Array]]:
+def _linearise(program: Program, point: Array | np.ndarray) -> tuple[Array, list[Array]]:
     """The Jacobian of a program's first output, and all its outputs."""
     return jax.jacrev(lambda point: ((outputs := program([point]))[0], outputs), has_aux=True)(point)
 

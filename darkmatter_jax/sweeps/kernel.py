@@ -42,7 +42,7 @@ def _tidy(node: Any, position: Callable[[Any], int]) -> Any:
 
 
 def _lanes(
-    program: Program, key: Array, grid: Grid, common: Array, start: Array, count: Array, width: int, capacity: int
+    program: Program, key: Array, grid: Grid, common: Array, start: int, count: int, width: int, capacity: int
 ) -> list[Array]:
     def lane(index: Array) -> list[Array]:
         replication, cell = jnp.divmod(start + jnp.minimum(index, count - 1), grid.cells)
@@ -138,5 +138,6 @@ class Kernel:
         began = time.perf_counter()
         if device not in self._placed:
             self._placed[device] = jax.device_put((self.program, self.key, self.grid, self.common), device)
-        outputs = _run_lanes(*self._placed[device], start, stop - start, self.width, self.capacity)
+        program, key, grid, common = self._placed[device]
+        outputs = _run_lanes(program, key, grid, common, start, stop - start, self.width, self.capacity)
         return [np.asarray(output)[: stop - start] for output in outputs], time.perf_counter() - began

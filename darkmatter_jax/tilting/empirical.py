@@ -14,7 +14,7 @@ def _gradient(eta: Array, series: Array, _: object = None) -> Array:
 
 
 def _solve(series: Array) -> tuple[Array, Array]:
-    def propose(eta: Array, _: None) -> Proposal:
+    def propose(eta: Array, _: object) -> Proposal:
         room = 1 - eta @ series
         scaled, gradient = series / room, _gradient(eta, series)
         step, singular, _ = eliminate(scaled @ scaled.T, -gradient)
