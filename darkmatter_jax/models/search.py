@@ -13,8 +13,7 @@ from darkmatter_jax.inputs.checks import listing, require_level, suggests_keywor
 from darkmatter_jax.inputs.parameters import flatten
 from darkmatter_jax.measure import Fragility
 from darkmatter_jax.measure.feature import Feature
-from darkmatter_jax.models.calibration_space import CalibrationSpace, named_prices
-from darkmatter_jax.models.constrained import Outcome
+from darkmatter_jax.models.calibration_space import CalibrationSpace, Frame, Stop, named_prices
 from darkmatter_jax.models.economy import Economy
 from darkmatter_jax.numerics.status import EstimationError, is_traced
 from darkmatter_jax.report import Printable, Report, Table, number
@@ -83,27 +82,28 @@ class LeastFragile(Printable):
         return Report("Least fragile calibration", [Table(["", "start", "least fragile"], rows), note])
 
 
-def _fail(space: CalibrationSpace, outcome: Outcome, message: str) -> NoReturn:
+def _fail(space: CalibrationSpace, stop: Stop, message: str) -> NoReturn:
     """Raise, with the last parameters as the partial result. They are no answer, so they get no report."""
-    values = dict(zip(space.names, space.values_at(outcome.point).tolist(), strict=True))
+    values = dict(zip(space.names, stop.frame.origin.tolist(), strict=True))
     where = ", ".join(f"{name} = {value:.6g}" for name, value in values.items())
-    refusals = " ".join(dict.fromkeys(refusal for _, refusal in space.obstacles(outcome.point)))
+    refusals = " ".join(dict.fromkeys(refusal for _, refusal in space.obstacles(stop.frame)))
     beyond = f" Calibrations just beyond it are refused: {refusals}" if refusals else ""
     raise EstimationError(f"{message} The search ended at {where}.{beyond}", values)
 
 
-def _missed(space: CalibrationSpace, outcome: Outcome, names: list[str]) -> list[str]:
-    return [name for name in names if not abs(outcome.terms[space.slot(name)]) < _WITHIN_REACH]
+def _missed(stop: Stop) -> list[str]:
+    return [name for name, miss in stop.misses.items() if not abs(miss) < _WITHIN_REACH]
 
 
-def _explain_misses(space: CalibrationSpace, accepted: np.ndarray, joint: Outcome) -> NoReturn:
+def _explain_misses(space: CalibrationSpace, accepted: Frame, joint: Stop) -> NoReturn:
     """Name the targets that are out of reach. A compromise misses every one a little, so each is tried alone."""
-    missed = _missed(space, joint, list(space.targets))
+    missed = _missed(joint)
     alone = {name: joint if len(space.targets) == 1 else space.search(accepted, nearest=[name]) for name in missed}
-    blamed = {name: outcome for name, outcome in alone.items() if _missed(space, outcome, [name])}
+    blamed = {name: stop for name, stop in alone.items() if name in _missed(stop)}
     misses = "; ".join(
-        f"{name!r} came no nearer to {space.targets[name]:.6g} than {space.price_at(outcome.terms, name):.6g}"
-        for name, outcome in (blamed or dict.fromkeys(missed, joint)).items()
+        f"{name!r} came no nearer to {space.targets[name]:.6g} than "
+        f"{named_prices(space.economy_at(stop.frame.origin))[name]:.6g}"
+        for name, stop in (blamed or dict.fromkeys(missed, joint)).items()
     )
     subject = f"the target {listing(blamed)}" if blamed else f"the targets {listing(missed)} together"
     last = next(iter(blamed.values()), joint)
@@ -116,9 +116,9 @@ def _explain_misses(space: CalibrationSpace, accepted: np.ndarray, joint: Outcom
     )
 
 
-def _minimum(space: CalibrationSpace) -> np.ndarray:
+def _minimum(space: CalibrationSpace) -> Frame:
     """Reach the baseline's confidence set, then the targets, then the minimum; or say which step failed."""
-    accepted = space.search(np.zeros(len(space.names)), nearest=[])
+    accepted = space.search(space.first_frame, nearest=[])
     if not accepted.feasible:
         _fail(
             space,
@@ -127,14 +127,14 @@ def _minimum(space: CalibrationSpace) -> np.ndarray:
             "the baseline's estimates, vary more parameters, or widen the bounds.",
         )
     names = list(space.targets)
-    joint = space.search(accepted.point, nearest=names)
-    if _missed(space, joint, names):
+    joint = space.search(accepted.frame, nearest=names)
+    if _missed(joint):
         # The near edge of the set can lie in a weakly identified corner, with no way to the targets.
-        accepted = space.search(accepted.point, nearest=[], level=_INNER_LEVEL)
-        joint = space.search(accepted.point, nearest=names)
-    if _missed(space, joint, names):
-        _explain_misses(space, accepted.point, joint)
-    least = space.search(joint.point)
+        accepted = space.search(accepted.frame, nearest=[], level=_INNER_LEVEL)
+        joint = space.search(accepted.frame, nearest=names)
+    if _missed(joint):
+        _explain_misses(space, accepted.frame, joint)
+    least = space.search(joint.frame)
     if not least.converged:
         _fail(
             space,
@@ -143,7 +143,7 @@ def _minimum(space: CalibrationSpace) -> np.ndarray:
             "edge of the valid calibrations, or without end. Hold it back with `bounds`, or with a further target such "
             "as a price-dividend ratio.",
         )
-    return least.point
+    return least.frame
 
 
 @suggests_keywords
@@ -182,11 +182,9 @@ def least_fragile(
         return economy.fragility(feature, **simulation or {})
 
     space = CalibrationSpace(economy, targets, data, vary, bounds or {}, float(require_level(level)), measure)
-    point = _minimum(space)
-    unclipped = space.values_at(point)
+    unclipped, steps, _ = _minimum(space)
     found = space.economy_at(np.clip(unclipped, space.low, space.high))
-    room = _ON_THE_EDGE * (space.values_at(point + 1) - unclipped)
-    at_bound = np.minimum(unclipped - space.low, space.high - unclipped) < room
+    at_bound = np.minimum(unclipped - space.low, space.high - unclipped) < _ON_THE_EDGE * steps
     prices = named_prices(found)
     return LeastFragile(
         economy=found,
