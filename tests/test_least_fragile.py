@@ -56,8 +56,8 @@ def test_the_curve_holds_the_premium_while_fragility_moves_by_orders_of_magnitud
     assert np.isnan(RareDisaster().equal_premium_curve(XI - 1).p[0])
 
 
-@pytest.mark.parametrize("sizes", [(), (0.1, 0.2, 0.45)])
-@pytest.mark.parametrize("start", [{}, {"p": 0.0031, "xi": 3.179}, {"p": 0.4, "xi": 30}])
+@pytest.mark.parametrize("sizes", [(), (0.1, 0.2, 0.45), (0.1, 0.3, 0.4, 0.5, 0.7, 0.8)])
+@pytest.mark.parametrize("start", [{}, {"p": 0.0031, "xi": 3.179}, {"p": 0.4, "xi": 30}, {"p": 1e-6, "xi": 3.000001}])
 def test_the_search_agrees_with_a_grid(sizes, start):
     data, curve = century(*sizes), RareDisaster().equal_premium_curve(XI, 0.06)
     allowed = np.where(likelihood_ratio(data, curve.p, XI) < stats.chi2.ppf(0.95, 2), curve.worst_case, np.inf)
@@ -90,8 +90,10 @@ def test_what_cannot_be_met_is_named(targets, options, message):
 
 
 def test_a_search_that_runs_to_the_edge_of_the_model_is_an_error():
-    with pytest.raises(dm.EstimationError, match=r"did not converge.*refused: The disaster probability"):
+    with pytest.raises(dm.EstimationError, match="did not converge"):
         least_fragile(RareDisaster(), {}, century())
+    with pytest.raises(dm.EstimationError, match=r"did not converge.*refused: Consumption falls by less than `v0`"):
+        least_fragile(RareDisaster(), PREMIUM, century(0.1, 0.2, 0.45), vary=["p", "xi", "v0"])
 
 
 class Squares(Economy):
@@ -123,6 +125,7 @@ def test_a_simulated_economy_with_an_interior_minimum(rng):
         (lambda: least_fragile(RareDisaster(), {"equity_premum": 0.06}, century()), "Did you mean"),
         (lambda: least_fragile(RareDisaster(), PREMIUM, century(), bounds={"gamma": (1, 4)}), "not varied"),
         (lambda: RareDisaster().confidence_set(century(0.01)), "`v0`"),
+        (lambda: RareDisaster().confidence_set(century(0.07)), "exactly of size `v0`"),
         (lambda: RareDisaster().confidence_set({"disaster": [0, 2], "growth": [0, 0]}), "only 0 and 1"),
         (lambda: RareDisaster().confidence_set({"disaster": [0, 1]}), "'growth'"),
         (lambda: RareDisaster().equal_premium_curve(XI, -6), "`premium`"),

@@ -109,7 +109,8 @@ class CalibrationSpace:
         self.positions = self.layout.positions(self.start.names if vary is None else as_names(vary))
         require(len(self.positions) > 0, "`vary` names no parameter. Name at least one, or leave it unset.")
         self.names = tuple(self.layout.names[position] for position in self.positions)
-        origin, self._measure, self._rows = self._values[list(self.positions)], measure, Sample(data).rows
+        self._measure, self._data, self._rows = measure, data, Sample(data).rows
+        origin = self._values[list(self.positions)]
         self.targets = self._checked_targets(targets)
         self.low, self.high = self._checked_bounds(bounds)
         test = economy.baseline_test(data)
@@ -204,7 +205,7 @@ class CalibrationSpace:
 
     def _refusal(self, values: np.ndarray) -> str | None:
         try:
-            self.economy_at(values)
+            self.economy_at(values).baseline_test(self._data)
         except ValueError as refusal:
             return str(refusal)
         return None
@@ -238,7 +239,8 @@ class CalibrationSpace:
         while True:
             outcome = minimise(functools.partial(terms, frame=frame), here, goal)
             began, frame, attempts = frame, self._moved(frame, outcome.point), attempts - 1
-            retreat = None if outcome.converged else self._retreat(frame)
+            # A standard error can vanish at the edge, and the slope with it, so no minimum there is believed.
+            retreat = None if outcome.converged and nearest is not None else self._retreat(frame)
             if not attempts or (retreat is None and frame.resembles(began)):
                 break
             if retreat is not None:
@@ -246,5 +248,5 @@ class CalibrationSpace:
                 along = minimise(functools.partial(terms, frame=frame, held=retreat != 0), retreat, goal)
                 frame = self._moved(frame, along.point)
         misses = (outcome.terms[: len(began.units)] * began.units / frame.units)[_FIRST_TARGET:]
-        converged = outcome.converged and frame.resembles(began)
+        converged = outcome.converged and retreat is None and frame.resembles(began)
         return Stop(frame, dict(zip(self.targets, misses, strict=True)), outcome.feasible, converged)

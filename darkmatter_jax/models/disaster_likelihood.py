@@ -123,6 +123,10 @@ def _set(history: _History, p: Array, xi: Array, level: Array) -> ConfidenceSet:
 def likelihood_ratio_set(v0: Any, data: Any, p: Any, xi: Any, level: Any) -> ConfidenceSet:
     """The set of (p, ξ) that the test does not reject. An axis that is None is chosen to span it."""
     history, level = summarise_history(data, v0), require_level(as_real(level, "`level`"))
+    require(
+        xi is not None or (history.disasters == 0) | (history.excess_size != 0),
+        "Every disaster is exactly of size `v0`, so the estimate of `xi` is infinite. Lower `v0`.",
+    )
     defaults = _default_axes(history, level)
     p, xi = (
         default if given is None else as_real(given, f"`{name}`")
