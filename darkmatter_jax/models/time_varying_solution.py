@@ -24,7 +24,7 @@ from darkmatter_jax.numerics.compilation import compiled
 
 _STRIPS = 1024
 _LARGEST_TAIL_ERROR = 1e-8
-_DEGREE = 18
+_DEGREE = 32
 
 
 class Intensity(NamedTuple):
@@ -144,7 +144,7 @@ def interpolated_log_price_dividend(solution: Solution, intensity: Array) -> Arr
     to_powers = np.column_stack(
         [np.pad(np.polynomial.chebyshev.cheb2poly(np.eye(n + 1)[n]), (0, _DEGREE - n)) for n in range(_DEGREE + 1)]
     )
-    stretch = lax.stop_gradient(1 + jnp.abs(solution.slopes[-1]) / 2)
+    stretch = lax.stop_gradient(1 + jnp.abs(solution.slopes[-1]) / 4)
     position = jnp.log1p(stretch * jnp.where(intensity < 0, jnp.nan, intensity))
     half_span = lax.stop_gradient(jnp.maximum(jnp.nanmax(position), 0.1)) / 2
     exact = log_price_dividend(solution, jnp.expm1(half_span * (points + 1)) / stretch)
