@@ -47,6 +47,62 @@ def test_serial_correlation_is_allowed_for_by_default():
     assert result.to_dict()["monte_carlo_error"] == result.monte_carlo_error
 
 
+class LongRun(Signals):
+    """x has a small slow component, which a bandwidth for one path mostly misses."""
+
+    def simulate(self, key, n):
+        data, noise = super().simulate(key, n), jax.random.normal(jax.random.fold_in(key, 1), (n,))
+        return data | {"x": 0.956 * self.params["theta"] + 0.044 * data["x"] + noise}
+
+
+def test_a_slow_component_leaves_no_bias_beyond_the_stated_error():
+    def measure(key, point):
+        return LongRun(**point).fragility(key=key, periods=8192)
+
+    roots = np.array([0.9, 0.97])
+    runs = dm.sweep(measure, {"root": roots}, key=jax.random.key(0), replications=20).values
+    exact = 1 + SLOPE**2 * (1 + (0.044 / (1 - roots)) ** 2)
+    scores = (runs.worst_case - exact[:, None]) / runs.monte_carlo_error
+    assert np.abs(scores.mean(axis=1)).max() < 1
+    assert np.median(runs.monte_carlo_error / runs.worst_case) < 0.1
+
+
+class Noisier(RareDisaster):
+    def simulate(self, key, n):
+        data, noise = super().simulate(key, n), jax.random.normal(jax.random.fold_in(key, 1), (n,))
+        return data | {"excess_return": data["excess_return"] + 0.3 * noise}
+
+
+def test_a_changed_simulator_does_not_get_its_parents_quadrature():
+    result, variance = Noisier().fragility(**SMALL), 0.1914**2 * (1 - 0.59**2)
+    exact = RareDisaster().fragility().dark_matter * variance / (variance + 0.3**2)
+    assert abs(result.dark_matter - exact) < 4 * result.monte_carlo_error
+
+
+class NoSlope(Uncorrelated):
+    defaults: ClassVar = Uncorrelated.defaults | {"a": 0.0}
+    model = dm.Model(
+        baseline=Signals.model.baseline,
+        restrictions=lambda p, d: {"y": d["y"] - SLOPE * p["theta"] - p["a"] * (d["x"] - p["theta"])},
+        nuisance="a",
+        fixed=("root", "noise"),
+    )
+
+
+class Keyless(Uncorrelated):
+    def simulate(self, key, n):
+        return super().simulate(key, n) | {"y": SLOPE + np.random.default_rng(0).normal(size=n)}
+
+
+@pytest.mark.parametrize(
+    ("economy", "message"),
+    [(NoSlope(), "slope in 'a'"), (Keyless(), "'y' are the same on every path"), (LongRun(root=0.999), "`periods`")],
+)
+def test_a_simulation_that_cannot_answer_is_refused(economy, message):
+    with pytest.raises(ValueError, match=message):
+        economy.fragility(**SMALL)
+
+
 def test_the_stated_error_is_the_spread_over_keys_and_bad_lanes_are_flagged():
     def measure(key, point):
         return Uncorrelated(**point).fragility(key=key, paths=16, periods=200)

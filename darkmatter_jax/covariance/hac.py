@@ -16,7 +16,6 @@ from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter
 from darkmatter_jax.covariance.slow_components import flat_band, widen
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
-from darkmatter_jax.numerics.linalg import inverse
 from darkmatter_jax.numerics.status import is_traced
 
 _FEWEST_ROWS_FOR_A_RULE = 5
@@ -159,8 +158,7 @@ class HAC(Covariance):
             valid = self.column_weights is None or _are_weights(self.column_weights)
 
         if self.prewhiten:
-            # Recolouring the rows, and not their covariance, keeps the digits of nearly collinear columns.
-            residuals = inverse(jnp.eye(size) - fitted.matrix) @ residuals
+            residuals = fitted.recoloured()
         band = 0
         if self.prewhiten == "bic" and self.rule is not None:
             band = flat_band(residuals, bandwidth)

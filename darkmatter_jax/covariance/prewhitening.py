@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import lag, ratio_or_zero
-from darkmatter_jax.numerics.linalg import is_definite, whitener
+from darkmatter_jax.numerics.linalg import inverse, is_definite, whitener
 
 NONE, DIAGONAL, FULL = range(3)
 # The norm of A to the power 2^48 gives the spectral radius to about 1e-13.
@@ -22,6 +22,10 @@ class Filter(NamedTuple):
     form: Array
     capped: Array
     definite: Array  # whether the series' columns are linearly independent
+
+    def recoloured(self) -> Array:
+        """Residuals with the series' long-run covariance. Recolouring rows keeps the digits of collinear columns."""
+        return inverse(jnp.eye(len(self.matrix)) - self.matrix) @ self.residuals
 
 
 def _square(count: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

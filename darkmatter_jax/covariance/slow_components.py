@@ -18,6 +18,13 @@ _DEVIANCE = 20
 _ROWS_PER_MOMENT_AND_BANDWIDTH = 4
 
 
+def contradicted(means: Array, counts: np.ndarray, unevenness: Array | float = 1.0) -> Array:
+    """Which bands a narrower one contradicts, given (series, bands) means of so many ordinates each."""
+    ratios = means[:, :, None] / means[:, None]
+    deviances = 2 * counts[:, None] * (ratios - 1 - jnp.log(ratios)) / jnp.reshape(unevenness, (-1, 1, 1))
+    return jnp.any((deviances > _DEVIANCE) & (counts[:, None] < counts), axis=(0, 1))
+
+
 def flat_band(series: Array, bandwidth: Array) -> Array:
     """How many of the lowest frequencies of a (k, n) series look flat, or 0 if all that this bandwidth spans do."""
     series, rows = lax.stop_gradient(series), series.shape[1]
@@ -31,11 +38,8 @@ def flat_band(series: Array, bandwidth: Array) -> Array:
     means, squares = map_spectra(band_means, series), series**2
     # Uneven volatility ties neighbouring frequencies together, which leaves fewer degrees of freedom.
     unevenness = jnp.maximum(ratio_or_zero(jnp.mean(squares**2, axis=1), 3 * squares.mean(axis=1) ** 2), 1)
-    ratios = means[:, :, None] / means[:, None]
-    deviances = 2 * counts[:, None] * (ratios - 1 - jnp.log(ratios)) / unevenness[:, None, None]
-    contradicted = jnp.any((deviances > _DEVIANCE) & (counts[:, None] < counts), axis=(0, 1))
     spanned = counts <= rows / (2 * bandwidth)
-    widest = jnp.max(jnp.where(spanned & ~contradicted, counts, 0))
+    widest = jnp.max(jnp.where(spanned & ~contradicted(means, counts, unevenness), counts, 0))
     return jnp.where(widest == jnp.max(jnp.where(spanned, counts, 0)), 0, widest).astype(jnp.int32)
 
 

@@ -1,13 +1,14 @@
 """The fragility of a population that is known only through its simulator.
 
 Independent paths are simulated one at a time, and each leaves only its G, S and mean. These are pooled before
-the models are compared. Leaving each path out in turn gives the Monte Carlo error.
+the models are compared.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,28 +16,35 @@ from jax import Array, lax
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, require_covariance
 from darkmatter_jax.covariance.hac import HAC
+from darkmatter_jax.covariance.pooled import Ladder
 from darkmatter_jax.inputs.checks import require_64_bit, require_count, require_key, suggests_keywords
 from darkmatter_jax.inputs.model import Model
-from darkmatter_jax.inputs.moments import BoundMoments, call_with_advice
+from darkmatter_jax.inputs.moments import BoundMoments, Signature, call_with_advice
 from darkmatter_jax.inputs.parameters import Params, flatten
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.measure.information import Information, assemble, mean_jacobian, s_test_of
 from darkmatter_jax.measure.jumps import refusing_jumps
+from darkmatter_jax.measure.paths import Doubts, doubts_about, jackknife_error
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.sample import Problem, checked, fragility_of, pose
-from darkmatter_jax.measure.spectrum import compare, information_roots
 from darkmatter_jax.numerics.batching import map_lanes
 from darkmatter_jax.numerics.compilation import compiled
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.numerics.pytrees import pytree, static
-from darkmatter_jax.numerics.status import Status, has_failed, is_traced, nan_unless
+from darkmatter_jax.numerics.status import Status, first_failure, has_failed, is_traced, nan_unless
 from darkmatter_jax.numerics.tracing import Program, trace
 
 PATHS, PERIODS = 32, 2**15
 # With fewer, the Monte Carlo error is itself too uncertain to quote.
 _FEWEST_PATHS = 8
 
-_Summary = tuple[Array, Array, LongRunCovariance]
+
+class _Summary(NamedTuple):
+    mean: Array
+    first: Array
+    jacobian: Array
+    covariance: LongRunCovariance
+    bands: Array | None  # the candidates for that covariance, if the pool is to choose
 
 
 @pytree
@@ -79,7 +87,7 @@ def _join(
     return simulation, problem._replace(moments=moments)
 
 
-def _summarise(shared: tuple[_Simulation, Covariance], key_data: Array) -> _Summary:
+def _summarise(shared: tuple[_Simulation, Covariance | Ladder], key_data: Array) -> _Summary:
     moments, covariance = shared[0].path(key_data), shared[1]
     pairs = zip(moments.program.arrays, shared[0].columns, strict=True)
     # A comparison in the moments could turn a missing value into a number.
@@ -92,43 +100,47 @@ def _summarise(shared: tuple[_Simulation, Covariance], key_data: Array) -> _Summ
         lambda moments: jnp.full((len(series), len(signature.free)), jnp.nan),
         moments,
     )
-    return series.mean(axis=1), jacobian, covariance.estimate(series, signature.moment_names)
+    estimate = covariance.estimate(series, signature.moment_names)
+    estimate, bands = estimate if isinstance(estimate, tuple) else (estimate, None)
+    return _Summary(series.mean(axis=1), series[:, 0], jacobian, estimate, bands)
 
 
-def _jackknife_error(problem: Problem, jacobians: Array, matrices: Array) -> Array:
-    count, feature = len(jacobians), problem.feature_jacobian()
-
-    def worst_case(pair: tuple[Array, Array]) -> Array:
-        roots = information_roots(pair[0], whitener(pair[1]), problem.moments.signature)
-        return compare(roots, feature).eigenvalues[0]
-
-    others = tuple((each.sum(axis=0) - each) / (count - 1) for each in (jacobians, matrices))
-    error = jnp.sqrt((count - 1) * lax.map(worst_case, others).var())
-    # If one path holds all of some rare event, the rest say nothing about the error.
-    return jnp.where(jnp.isnan(error), jnp.inf, error)
-
-
-@compiled
-def _pool(problem: Problem, summaries: _Summary, valid: Array) -> tuple[Fragility, Information]:
-    (means, jacobians, estimates), signature = summaries, problem.moments.signature
-    rows = len(means) * signature.rows
-    method = estimates.method.replace("{prewhitening} prewhitening", "prewhitening").replace(
-        "bandwidth {bandwidth}", "mean bandwidth {bandwidth}"
-    )
+def _pooled_covariance(
+    summaries: _Summary, signature: Signature, valid: Array
+) -> tuple[LongRunCovariance, Array, Array]:
+    """The pooled estimate, each path's share of it, and whether the paths were too short."""
+    estimates, paths = summaries.covariance, len(summaries.mean)
+    matrices, df, bandwidth, too_short = estimates.matrix, estimates.df.sum(), estimates.bandwidth.mean(), False
+    method = estimates.method.replace("{prewhitening} prewhitening", "prewhitening")
+    if summaries.bands is None:
+        method = method.replace("bandwidth {bandwidth}", "mean bandwidth {bandwidth}")
+    else:
+        matrices, frequencies, too_short = Ladder(paths).choose(summaries.bands, signature.rows)
+        df, bandwidth = 2 * paths * frequencies, signature.rows / (2 * frequencies)
     pooled = LongRunCovariance.of(
-        estimates.matrix.mean(axis=0),
-        f"the mean over {len(means)} such paths of {method}",
+        matrices.mean(axis=0),
+        f"the mean over {paths} such paths of {method}",
         signature.moment_names,
-        df=estimates.df.sum(),
-        bandwidth=estimates.bandwidth.mean(),
+        df=df,
+        bandwidth=bandwidth,
         flat_band=estimates.flat_band.max(),
         capped=estimates.capped.any(),
         valid=valid & jnp.all(estimates.status != Status.INVALID_INPUT),
     )
-    s_test = s_test_of(rows * jnp.sum((whitener(pooled.matrix) @ means.mean(axis=0)) ** 2), pooled)
-    information = assemble(signature.free_names, jacobians.mean(axis=0), pooled, s_test)
-    error = _jackknife_error(*lax.stop_gradient((problem, jacobians, estimates.matrix)))
-    return fragility_of(problem, information, error), information
+    return pooled, matrices, jnp.asarray(too_short)
+
+
+@compiled
+def _pool(problem: Problem, summaries: _Summary, valid: Array) -> tuple[Fragility, Information, Doubts]:
+    means, jacobians, signature = summaries.mean, summaries.jacobian, problem.moments.signature
+    pooled, matrices, too_short = _pooled_covariance(summaries, signature, valid)
+    statistic = len(means) * signature.rows * jnp.sum((whitener(pooled.matrix) @ means.mean(axis=0)) ** 2)
+    information = assemble(signature.free_names, jacobians.mean(axis=0), pooled, s_test_of(statistic, pooled))
+    marks = jnp.stack([means, summaries.first], axis=1)
+    doubts = doubts_about(*lax.stop_gradient((marks, jacobians, pooled.matrix)), too_short, signature)
+    status = first_failure((information.status != Status.OK, information.status), (True, doubts.status))
+    error = jackknife_error(*lax.stop_gradient((problem, jacobians, matrices)))
+    return fragility_of(problem, dataclasses.replace(information, status=status), error), information, doubts
 
 
 @suggests_keywords
@@ -150,13 +162,12 @@ def simulated_fragility(
         model: The baseline and its restrictions.
         params: A dict of scalars and arrays, or one flat array.
         simulate: ``simulate(key, n)`` returns n periods of data, starting from the stationary distribution.
-        covariance: How each path's long-run covariance is estimated. ``Robust()`` is quicker, but is right only if
-            the moments are serially uncorrelated.
+        covariance: How the long-run covariance is estimated. The default chooses one bandwidth from all the paths.
+            Any other is applied to each path. ``Robust()`` is quicker, but needs serially uncorrelated moments.
         feature: A function of the parameters, to measure the fragility of its value in place of all of θ.
         key: A JAX random key.
         paths: How many independent paths to pool. Memory does not grow with it.
-        periods: The length of each path. It must be long beside the memory of the moments, since the bias of a
-            short path's covariance is no part of the Monte Carlo error.
+        periods: The length of each path. It must be long beside the memory of the moments.
         valid: A traced condition. Lanes in which it fails get ``Status.INVALID_INPUT``.
     """
     require_64_bit()
@@ -173,12 +184,15 @@ def simulated_fragility(
     require_covariance(covariance, signature.rows, len(signature.moment_names))
     if is_traced(simulation):
         simulation = refusing_jumps(_Simulation.series, simulation, key_data)
-    summaries = map_lanes(_summarise, (simulation, covariance), keys, signature.matrix_bytes)
-    result, information = _pool(problem, summaries, jnp.asarray(valid))
+    estimator = Ladder(paths) if eqx.tree_equal(covariance, HAC()) else covariance
+    summaries = map_lanes(_summarise, (simulation, estimator), keys, signature.matrix_bytes)
+    result, information, doubts = _pool(problem, summaries, jnp.asarray(valid))
     if not has_failed(result):
         return result
     if not valid:
         raise ValueError("`valid` is False, so there is nothing to measure.")
+    if not has_failed(information) and doubts.status != Status.OK:
+        raise ValueError(doubts.explain(signature))
     # The message is worked out on the first path that failed, if any one did.
-    broken = ~np.isfinite(summaries[1]).all(axis=(1, 2)) | (np.asarray(summaries[2].status) != Status.OK)
+    broken = ~np.isfinite(summaries.jacobian).all(axis=(1, 2)) | (np.asarray(summaries.covariance.status) != Status.OK)
     return checked(result, information, *pose(model, params, draw(keys[broken.argmax()]), feature), covariance)

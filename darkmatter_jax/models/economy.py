@@ -128,7 +128,8 @@ class Economy(eqx.Module):
 
         Args:
             feature: A function of the parameters, to measure the fragility of its value in place of all of θ.
-            method: ``"quadrature"`` or ``"simulation"``. The default is quadrature if the economy has it.
+            method: ``"quadrature"`` or ``"simulation"``. The default is quadrature if the economy has it, unless
+                a subclass has since changed ``model`` or ``simulate``.
             key: The simulation's random key. The default is fixed, so that calibrations share their shocks.
             paths, periods: How many independent paths to simulate, and their length. Memory grows only with the
                 length, which must be long beside the memory of the moments.
@@ -136,12 +137,19 @@ class Economy(eqx.Module):
         require_64_bit()
         require_choice("method", method, (None, "quadrature", "simulation"))
         require_model(self.model)
-        if method != "simulation" and (result := self._by_quadrature(feature)) is not None:
+        integrate = method == "quadrature" or (method is None and self._is_current("quadrature"))
+        if integrate and (result := self._by_quadrature(feature)) is not None:
             return result
         require(method != "quadrature", f"{type(self).__name__} has no `quadrature`. Leave `method` unset.")
         key = jax.random.key(0) if key is None else key
         options: dict[str, Any] = {"key": key, "paths": paths, "periods": periods, "valid": self.is_valid}
-        return simulated_fragility(self.model, self.params, self.simulate, self.covariance, feature, **options)
+        covariance = self.covariance if self._is_current("covariance") else HAC()
+        return simulated_fragility(self.model, self.params, self.simulate, covariance, feature, **options)
+
+    def _is_current(self, shortcut: str) -> bool:
+        """Whether no subclass has changed the moments or the simulator since this member was written for them."""
+        owners = (vars(owner) for owner in type(self).__mro__)
+        return shortcut in next(members for members in owners if {shortcut, "model", "simulate"} & set(members))
 
     def _by_quadrature(self, feature: Feature | None) -> Fragility | None:
         # Our own economies read no globals, so their trace can be kept. A user's is made afresh, as is an error's.

@@ -53,7 +53,7 @@ _EXPLANATIONS = {
     Status.RESAMPLES_FAILED: "Too many bootstrap samples were degenerate. Use more data or fewer moments.",
     Status.NOT_MIXED: "The posterior is improper or too irregular to sample. Give bounds or a proper prior.",
     Status.DISJOINT: "The full posterior lies too far beyond the baseline's to compare. Test the restrictions.",
-    Status.TOO_FEW_SIMULATIONS: "Too few simulations came near the data. Run more, or narrow the prior.",
+    Status.TOO_FEW_SIMULATIONS: "The simulations are too few or too short. Call the function directly for advice.",
 }
 
 

@@ -1,0 +1,85 @@
+"""What the spread among independent paths says of their pooled fragility: its error, and whether it means anything."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import block_diag
+
+from darkmatter_jax.inputs.checks import listing
+from darkmatter_jax.inputs.moments import Signature
+from darkmatter_jax.measure.sample import Problem
+from darkmatter_jax.measure.spectrum import compare, information_roots
+from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum, whitener
+from darkmatter_jax.numerics.status import Status, first_failure
+
+# A slope that is within this many Monte Carlo errors of zero may be noise alone.
+_SIGNAL_TO_NOISE = 4
+
+
+class Doubts(NamedTuple):
+    """Reasons to refuse a simulation whose G and S look sound."""
+
+    repeated: Array  # by moment: whether every path gave it the same values
+    too_short: Array
+    lost_in_noise: Array  # by free parameter
+
+    @property
+    def status(self) -> Array:
+        return first_failure(
+            (self.repeated.any(), Status.INVALID_INPUT),
+            (self.too_short, Status.TOO_FEW_SIMULATIONS),
+            (self.lost_in_noise.any(), Status.NOT_IDENTIFIED),
+        )
+
+    def explain(self, signature: Signature) -> str:
+        """The first reason, in words."""
+        if self.repeated.any():
+            return (
+                f"Moments {listing(np.compress(self.repeated, signature.moment_names).tolist())} are the same on every "
+                "path. Draw every shock from the `key` that `simulate` is given, with jax.random and not NumPy."
+            )
+        if self.too_short:
+            return (
+                f"The moments' memory is too long for paths of {signature.rows:,} periods to show their long-run "
+                "covariance. Raise `periods`, and check that the moments are stationary."
+            )
+        return (
+            f"The moments' slope in {listing(np.compress(self.lost_in_noise, signature.free_names).tolist())} cannot "
+            "be told from simulation noise, so the population may not identify it. Raise `paths` or `periods`, or list "
+            "it in `fixed`."
+        )
+
+
+def _lost_in_noise(jacobians: Array, covariance: Array, signature: Signature) -> Array:
+    """The parameters of any combination whose slope is mostly noise: θ in the baseline, or ψ in the restrictions."""
+    count, size, split = len(jacobians), len(signature.theta), signature.baseline_moments
+    whitened = whitener(covariance) @ jacobians
+    own = block_diag(jnp.ones((split, size)), jnp.ones((len(covariance) - split, len(signature.free) - size)))
+    signal = (own * whitened).mean(axis=0)
+    _, spread = gram_root(signal)
+    noise = ((own * whitened - signal) @ spread).reshape(-1, len(spread)) / np.sqrt(count * (count - 1))
+    variances, vectors = gram_spectrum(jnp.nan_to_num(noise, posinf=0, neginf=0))
+    loadings = jnp.abs(spread @ vectors[:, -1]) * jnp.linalg.norm(signal, axis=0)
+    return (variances[-1] > _SIGNAL_TO_NOISE**-2) & (loadings > 0.1 * loadings.max())
+
+
+def doubts_about(marks: Array, jacobians: Array, covariance: Array, too_short: Array, signature: Signature) -> Doubts:
+    """Judge the paths' Jacobians and ``marks``, a few numbers from each moment's values, given the pooled S."""
+    repeated = jnp.all((marks - marks[0]) ** 2 < 1e-20 * jnp.diag(covariance), axis=(0, 1))
+    return Doubts(repeated, too_short, _lost_in_noise(jacobians, covariance, signature))
+
+
+def jackknife_error(problem: Problem, jacobians: Array, matrices: Array) -> Array:
+    """The standard error of the worst case, from leaving each path out in turn."""
+    count, feature = len(jacobians), problem.feature_jacobian()
+
+    def worst_case(pair: tuple[Array, Array]) -> Array:
+        roots = information_roots(pair[0], whitener(pair[1]), problem.moments.signature)
+        return compare(roots, feature).eigenvalues[0]
+
+    others = tuple((each.sum(axis=0) - each) / (count - 1) for each in (jacobians, matrices))
+    error = jnp.sqrt((count - 1) * lax.map(worst_case, others).var())
+    # If one path holds all of some rare event, the rest say nothing about the error.
+    return jnp.where(jnp.isnan(error), jnp.inf, error)
