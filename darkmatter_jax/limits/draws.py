@@ -17,27 +17,30 @@ _ANGLE_BITS = 24
 # series are exact to 1e-13 on the ranges used.
 _SINE_SERIES = [(-1) ** term / math.factorial(2 * term + 1) for term in range(9)]
 _ARTANH_SERIES = [1 / (2 * term + 1) for term in range(9)]
-_BITS_OF_ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
+_BITS_BELOW_ROOT_TWO = np.float64(2**0.5).view(np.uint64) - 1
 
 
 def _odd_series(coefficients: list[float], x: Array) -> Array:
     return x * functools.reduce(lambda total, coefficient: total * x**2 + coefficient, reversed(coefficients))
 
 
+def _as_float(whole: Array) -> Array:
+    """A uint64 below 2⁵² as a float, by way of its bits. Only the widest CPUs can convert a vector of them."""
+    return (whole | np.float64(2.0**52).view(np.uint64)).view(jnp.float64) - 2.0**52
+
+
 def _log(x: Array) -> Array:
-    """ln x = e ln 2 + 2 artanh((m − 1)/(m + 1)), where x = m 2^e with m between √½ and √2."""
-    bits = x.view(jnp.int64)
-    exponent = (bits - _BITS_OF_ROOT_HALF) >> 52
-    mantissa = (bits - (exponent << 52)).view(jnp.float64)
-    return exponent.astype(jnp.int32).astype(float) * np.log(2) + 2 * _odd_series(
-        _ARTANH_SERIES, (mantissa - 1) / (mantissa + 1)
-    )
+    """For x up to 1: ln x = 2 artanh((m − 1)/(m + 1)) − e ln 2, where m = x 2^e is between √½ and √2."""
+    bits = x.view(jnp.uint64)
+    exponent = (_BITS_BELOW_ROOT_TWO - bits) >> 52
+    mantissa = (bits + (exponent << 52)).view(jnp.float64)
+    return 2 * _odd_series(_ARTANH_SERIES, (mantissa - 1) / (mantissa + 1)) - _as_float(exponent) * np.log(2)
 
 
 def chi2_pairs(words: Array) -> tuple[Array, Array]:
     """Two independent χ²₁ variates from each uint64."""
-    uniform = ((words >> _ANGLE_BITS).astype(jnp.int64).astype(float) + 0.5) * 2.0 ** (_ANGLE_BITS - 64)
-    angle = ((words & (2**_ANGLE_BITS - 1)).astype(jnp.int32).astype(float) + 0.5) * (np.pi / 2 / 2**_ANGLE_BITS)
+    uniform = (_as_float(words >> _ANGLE_BITS) + 0.5) * 2.0 ** (_ANGLE_BITS - 64)
+    angle = (_as_float(words & (2**_ANGLE_BITS - 1)) + 0.5) * (np.pi / 2 / 2**_ANGLE_BITS)
     radius, share = -2 * _log(uniform), jnp.minimum(_odd_series(_SINE_SERIES, angle) ** 2, 1)
     return radius * share, radius * (1 - share)
 
@@ -47,4 +50,7 @@ def weighted_draws(key: Array, weights: Array, count: int) -> Array:
     pairs = -(-weights.shape[1] // 2)
     first, second = chi2_pairs(jax.random.bits(key, (pairs, count), jnp.uint64))
     weights = jnp.pad(weights, ((0, 0), (0, 2 * pairs - weights.shape[1])))
+    if len(weights) == 1:
+        # Two matrix products would each work out the variates again, which only a batch of laws repays.
+        return np.ones((1, pairs)) @ (weights.T[:pairs] * first + weights.T[pairs:] * second)
     return weights[:, :pairs] @ first + weights[:, pairs:] @ second
