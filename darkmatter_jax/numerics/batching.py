@@ -27,7 +27,7 @@ _CPU_CHUNK_BYTES = 2**18
 _CPU_CHUNK_LANES = 64
 _ACCELERATOR_CHUNK_BYTES = 2**28
 # Enough work to hide the cost of a dispatch, and little enough to share out evenly.
-_TASK_BYTES = 2**23
+_TASK_BYTES = 2**24
 _SMALL_BATCH_BYTES = 2**20
 _ALIGNMENT = 64
 
