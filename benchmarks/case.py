@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 REFERENCE = "reference"
 MAIN_SIZES = ("small", "usual", "large")
 _USUAL_TARGET = 2.0
+USUAL_CALL = {"usual": ("direct",)}
 
 
 class Absent(Exception):
@@ -57,7 +58,7 @@ class Case:
     lanes: int = 64
     batched: bool = False
     targets: Mapping[Any, float | None] = field(default_factory=dict)
-    quick: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"usual": ("direct",)})
+    quick: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def rows(self, quick=False):
         """Each (size, interface) to measure. Only the main sizes are batched, since the others can be vast."""

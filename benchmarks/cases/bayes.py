@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import regression
-from case import REFERENCE, Case, tenfold
+from case import REFERENCE, USUAL_CALL, Case, tenfold
 from scipy import special
 
 import darkmatter_jax as dm
@@ -38,7 +38,7 @@ def mean_and_sd(draws):
     return flat.mean(axis=0), flat.std(axis=0)
 
 
-def sampler(name, moments, start, sizes, data):
+def sampler(name, moments, start, sizes, data, **options):
     tuning = {}
 
     def tuned_random_walk(d):
@@ -67,6 +67,7 @@ def sampler(name, moments, start, sizes, data):
         unit="effective draws",
         interfaces=("direct", "jit"),
         targets={("usual", "direct"): 10},
+        **options,
     )
 
 
@@ -113,7 +114,7 @@ def abc(problem):
 
 
 CASES = [
-    sampler("euler", euler, lambda d: np.ones(2), tenfold("rows", 100, 250), economy),
+    sampler("euler", euler, lambda d: np.ones(2), tenfold("rows", 100, 250), economy, quick=USUAL_CALL),
     sampler(
         "ten",
         regression.moments,
@@ -129,7 +130,6 @@ CASES = [
         {REFERENCE: numpy_effective_sample},
         tolerance=0.05,
         lanes=4,
-        quick={},
     ),
     Case(
         "abc_posterior",
@@ -140,6 +140,5 @@ CASES = [
         digest=mean_and_sd,
         tolerance=0.15,
         interfaces=("direct", "jit"),
-        quick={},
     ),
 ]

@@ -1,6 +1,6 @@
 """Long-run covariances. Every contender subtracts the means itself."""
 
-from case import REFERENCE, Case
+from case import REFERENCE, USUAL_CALL, Case
 from processes import in_r
 
 import darkmatter_jax as dm
@@ -80,7 +80,7 @@ CASES = [
             "arch": in_arch("Bartlett", LAGS),
             REFERENCE: lambda d: reference.hac(d["g"], "bartlett", LAGS + 1).matrix,
         },
-        quick={"usual": ("direct", "jit")},
+        quick=USUAL_CALL,
     ),
     Case(
         "long_run_covariance/quadratic-spectral",
@@ -109,7 +109,6 @@ CASES = [
         # It drops lags whose weight is below 1e-7.
         looser={"R sandwich": 1e-5},
         interfaces=("direct", "jit"),
-        quick={},
     ),
     DEFAULT := Case(
         "long_run_covariance/default",
@@ -118,5 +117,6 @@ CASES = [
         ours(dm.HAC()),
         {REFERENCE: lambda d: reference.hac(d["g"]).matrix},
         lanes=32,
+        quick=USUAL_CALL,
     ),
 ]

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from case import REFERENCE, Case
+from case import REFERENCE, USUAL_CALL, Case
 
 import darkmatter_jax as dm
 from darkmatter_jax.reference import economies as reference
@@ -62,7 +62,8 @@ CASES = [
         unit="calibrations",
         interfaces=("direct",),
         targets={"usual": 20},
+        quick=USUAL_CALL,
     ),
-    long_run("quadrature", lambda paths: {}, targets={"usual": 5}),
-    long_run("simulation", lambda paths: {"method": "simulation", "paths": paths, "periods": MONTHS}, quick={}),
+    long_run("quadrature", lambda paths: {}, targets={"usual": 5}, quick=USUAL_CALL),
+    long_run("simulation", lambda paths: {"method": "simulation", "paths": paths, "periods": MONTHS}),
 ]

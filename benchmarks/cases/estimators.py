@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import regression
-from case import REFERENCE, Case, tenfold
+from case import REFERENCE, USUAL_CALL, Case, tenfold
 from processes import in_r
 from regression import in_statsmodels, moments, start
 
@@ -149,8 +149,9 @@ CASES = [
         ours(dm.gel, "et", lags=0),
         {"R gmm": in_r_gel("ET"), REFERENCE: lambda d: estimates(reference.exponential_tilting(moments, start(d), d))},
         WITH_HUGE,
+        quick=USUAL_CALL,
     ),
-    estimator("gel/el", ours(dm.gel, "el", lags=0), {"R gmm": in_r_gel("EL")}, quick={}),
+    estimator("gel/el", ours(dm.gel, "el", lags=0), {"R gmm": in_r_gel("EL")}),
     # The rows are independent, so the default filter finds nothing to remove.
     estimator("gel/default", ours(dm.gel), {"R gmm": in_r_gel("ETEL")}),
     LOGIT := estimator(
@@ -161,6 +162,7 @@ CASES = [
         choices,
         tolerance=1e-5,
         looser={},
+        quick=USUAL_CALL,
     ),
     estimator(
         "multistart",

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from case import REFERENCE, Case, tenfold
+from case import REFERENCE, USUAL_CALL, Case, tenfold
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
@@ -43,6 +43,7 @@ CASES = [
         unit="draws",
         lanes=2,
         targets={"usual": 3},
+        quick=USUAL_CALL,
     ),
     Case(
         "limits/cdf",

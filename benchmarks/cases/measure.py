@@ -68,7 +68,7 @@ CASES = [
         {REFERENCE: lambda d: reference.fragility(moments, truth(d), d, baseline_moments(d))},
         digest=shared_fields,
         lanes=32,
-        quick={"usual": ("direct", "vmap", "sweep")},
+        quick={"usual": ("direct", "sweep")},
     ),
     INTERVAL := Case(
         "fragility_interval",

@@ -30,7 +30,7 @@ CASES = [
     scaled(measure.FRAGILITY, _BASE, quick=("base", "50x30")),
     scaled(measure.INTERVAL, _BASE | {"replications": 99}),
     scaled(estimators.TWO_STEP, _BASE),
-    scaled(estimators.DEFAULT, _BASE, quick=("base", "50x30")),
+    scaled(estimators.DEFAULT, _BASE),
     scaled(estimators.TILTED, _BASE),
     scaled(estimators.LOGIT, {"rows": 20_000, "parameters": 6}),
     scaled(sweeps.SCALAR, {"replications": 10**5}),

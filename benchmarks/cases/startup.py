@@ -21,7 +21,7 @@ def bill_rate_eigenvalues():
     return dm.fragility(economy.model, fit.params, economy.data).eigenvalues
 
 
-def command(economy, eigenvalues):
+def command(economy, eigenvalues, **options):
     return Case(
         f"darkmatter/{economy}",
         {"usual": {}},
@@ -29,7 +29,7 @@ def command(economy, eigenvalues):
         lambda _: np.array(python("-m", "darkmatter_jax", economy, "--json")["eigenvalues"]),
         truth=lambda _: eigenvalues(),
         interfaces=("command",),
-        quick={"usual": ("command",)},
+        **options,
     )
 
 
@@ -46,5 +46,5 @@ CASES = [
         quick={"usual": ("process",)},
     ),
     command("bill-rate", bill_rate_eigenvalues),
-    command("disaster", lambda: dm.models.RareDisaster().fragility().eigenvalues),
+    command("disaster", lambda: dm.models.RareDisaster().fragility().eigenvalues, quick={"usual": ("command",)}),
 ]

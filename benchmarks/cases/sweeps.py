@@ -57,7 +57,7 @@ def _mean_of_twenty(key, point):
     return jax.random.normal(key, (20,)).mean()
 
 
-_SHARED = {"work": lambda values: values[0][..., 0].size, "unit": "fits", "interfaces": ("direct",), "quick": {}}
+_SHARED = {"work": lambda values: values[0][..., 0].size, "unit": "fits", "interfaces": ("direct",)}
 CASES = [
     Case("sweep/cores", _SIZES, _shape, fits, {"one core": on_one_core}, targets={"usual": None}, **_SHARED),
     Case("sweep/checkpoint", _SIZES, _shape, saved_fits, {"no checkpoint": fits}, targets={"usual": None}, **_SHARED),

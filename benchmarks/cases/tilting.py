@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from case import REFERENCE, Case, tenfold
+from case import REFERENCE, USUAL_CALL, Case, tenfold
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
@@ -62,7 +62,7 @@ BATCH = Case(
     interfaces=("device", "direct", "jit", "vmap", "sweep"),
     batched=True,
     targets=dict.fromkeys(_BATCHES, 2) | {("small", "device"): 4, ("usual", "device"): 3, ("large", "device"): 2.5},
-    quick={"usual": ("device", "direct", "vmap")} | dict.fromkeys(("small", "large", "widest"), ("device",)),
+    quick=dict.fromkeys(("small", "usual", "large", "widest"), ("device",)),
 )
 CASES = [
     Case(
@@ -72,6 +72,7 @@ CASES = [
         BATCH.ours,
         {"bare NumPy": bare_newton, REFERENCE: BATCH.peers[REFERENCE]},
         interfaces=("direct", "jit"),
+        quick=USUAL_CALL,
     ),
     BATCH,
     Case(
