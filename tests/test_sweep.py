@@ -55,6 +55,22 @@ def test_the_frame_is_tidy_and_loses_no_column():
     assert frame.iloc[-1].tolist() == [10, 200, 19, -10, 2, 2]
 
 
+def test_a_study_with_a_loop_of_its_own_compiles_once(no_compilation):
+    def run(persistence):
+        def study(key, point):
+            shocks = jax.random.normal(key, (100, 2))
+            _, g = jax.lax.scan(lambda last, shock: (persistence * last + shock,) * 2, jnp.zeros(2), shocks)
+            return dm.tilt(g).eta, dm.long_run_covariance(g, dm.Robust()).definite
+
+        return dm.sweep(study, {"unused": [0]}, key=jax.random.key(0), replications=4).values[0]
+
+    first = run(jnp.full(2, 0.2))
+    changed = jnp.full(2, 0.5)
+    with no_compilation():
+        second = run(changed)
+    assert np.abs(first - second).min() > 1e-6
+
+
 def test_a_changed_value_is_seen_without_compiling(no_compilation):
     outside = {"shift": 1.0}
 

@@ -40,6 +40,19 @@ def _origin(equation: Any) -> str:
     return "jax" if path.startswith(_JAX_FOLDER) else "ours" if path.startswith(_OUR_FOLDER) and is_core else "user"
 
 
+def _comparable_options(equation: Any) -> dict[str, Any]:
+    """A step's options, less the Python callables that are new in every trace and that its inner trace stands for."""
+    options, name = equation.params, equation.primitive.name
+    if name in ("custom_jvp_call", "custom_vjp_call"):
+        return {"call_jaxpr": options["call_jaxpr"]}
+    if name == "reduce":
+        return options | {"computation": None}
+    # Our batching rules only loop over the call. A user's could read anything.
+    if name == "custom_vmap_call" and (options["call"].jaxpr.debug_info.func_filename or "").startswith(_OUR_FOLDER):
+        return options | {"rule": None}
+    return options
+
+
 class Fingerprinter:
     """Builds keys that are equal for two traces only if they do the same operations."""
 
@@ -56,15 +69,13 @@ class Fingerprinter:
 
         steps = []
         for equation in jaxpr.eqns:
-            options, name = equation.params, equation.primitive.name
+            options, name = _comparable_options(equation), equation.primitive.name
             origin = _origin(equation)
             trusted = origin == "ours" and "remembered" not in self.features
             if name in _REMEMBERED and origin == "user":
                 self.features.add("remembered")
             if name in ("custom_jvp_call", "custom_vjp_call", "pure_callback", "io_callback"):
                 self.features.add(name)
-            if name in ("custom_jvp_call", "custom_vjp_call"):
-                options = {"call_jaxpr": options["call_jaxpr"]}
             steps.append((equation.primitive, *map(of_atom, equation.invars), *map(self.of_option, options.items())))
             if trusted:
                 self.features.discard("remembered")
