@@ -29,14 +29,20 @@ def _digest(value: Any) -> Hashable:
     return id(value) if is_traced(value) else hashlib.blake2b(content(value)).digest()
 
 
+def _source(closed: Any) -> str:
+    return closed.jaxpr.debug_info.func_filename or ""
+
+
 def _origin(equation: Any) -> str:
-    """Whose code a ``jit`` step runs: "jax", "ours" if it reads nothing but its arguments, or else "user"."""
+    """Whose code a step runs: "jax", "ours" if it reads nothing but its arguments, or else "user"."""
+    if body := {"scan": "jaxpr", "while": "body_jaxpr"}.get(equation.primitive.name):
+        # The samplers' outer loops are new closures in every call, so JAX remembers nothing of them.
+        return "ours" if _source(equation.params[body]).startswith(_OUR_FOLDER + "bayes") else "user"
     if equation.primitive.name != "jit":
         return "user"
-    source = equation.params["jaxpr"].jaxpr.debug_info
-    path = source.func_filename or ""
+    path, name = _source(equation.params["jaxpr"]), equation.params["jaxpr"].jaxpr.debug_info.func_name
     # A public function of this package is jitted only by the user, and it calls the user's code.
-    is_core = (path, source.func_name) in CORES or path.startswith(_OUR_FOLDER + "numerics")
+    is_core = (path, name) in CORES or path.startswith(_OUR_FOLDER + "numerics")
     return "jax" if path.startswith(_JAX_FOLDER) else "ours" if path.startswith(_OUR_FOLDER) and is_core else "user"
 
 
@@ -48,7 +54,7 @@ def _comparable_options(equation: Any) -> dict[str, Any]:
     if name == "reduce":
         return options | {"computation": None}
     # Our batching rules only loop over the call. A user's could read anything.
-    if name == "custom_vmap_call" and (options["call"].jaxpr.debug_info.func_filename or "").startswith(_OUR_FOLDER):
+    if name == "custom_vmap_call" and _source(options["call"]).startswith(_OUR_FOLDER):
         return options | {"rule": None}
     return options
 
