@@ -102,11 +102,21 @@ class _Kept(NamedTuple):
 def _keep_nearest(kept: _Kept, batch: list[Array], observed: Array, scales: Array, wanted: Array) -> _Kept:
     points, statistics = (part.reshape(_BATCH, -1) for part in batch)
     new, counts = _distances(statistics, observed, scales), np.arange(_BATCH) < wanted
-    # Ties go to the earlier simulation, which is as random as any.
-    negated, order = lax.top_k(-jnp.concatenate([kept.distances, jnp.where(counts, new, jnp.inf)]), len(kept.distances))
-    pairs = (kept.points, points), (kept.gaps, (statistics - observed) / scales)
-    points, gaps = (jnp.concatenate(pair)[order] for pair in pairs)
-    return _Kept(-negated, points, gaps, kept.invalid + jnp.sum(counts & jnp.isinf(new)))
+    gaps, size = (statistics - observed) / scales, len(kept.distances)
+
+    def admit(state: tuple[_Kept, Array]) -> tuple[_Kept, Array]:
+        """Sorting the whole batch would cost a third as much as simulating it, and few of it can enter."""
+        kept, waiting = state
+        (rows,) = jnp.nonzero(waiting < kept.distances[-1], size=min(size, _BATCH), fill_value=_BATCH)
+        # Ties go to the earlier simulation, which is as random as any.
+        negated, order = lax.top_k(
+            -jnp.append(kept.distances, waiting.at[rows].get(mode="fill", fill_value=np.inf)), size
+        )
+        merged = (jnp.concatenate([old, part[rows]])[order] for old, part in ((kept.points, points), (kept.gaps, gaps)))
+        return _Kept(-negated, *merged, invalid=kept.invalid), waiting.at[rows].set(jnp.inf, mode="drop")
+
+    start = kept._replace(invalid=kept.invalid + jnp.sum(counts & jnp.isinf(new))), jnp.where(counts, new, jnp.inf)
+    return lax.while_loop(lambda state: state[1].min() < state[0].distances[-1], admit, start)[0]
 
 
 def _within(points: Array, known: Array) -> Array:

@@ -52,5 +52,5 @@ def weighted_draws(key: Array, weights: Array, count: int) -> Array:
     weights = jnp.pad(weights, ((0, 0), (0, 2 * pairs - weights.shape[1])))
     if len(weights) == 1:
         # Two matrix products would each work out the variates again, which only a batch of laws repays.
-        return np.ones((1, pairs)) @ (weights.T[:pairs] * first + weights.T[pairs:] * second)
+        return jnp.ones((1, pairs)) @ (weights.T[:pairs] * first + weights.T[pairs:] * second)
     return weights[:, :pairs] @ first + weights[:, pairs:] @ second
