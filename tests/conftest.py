@@ -1,16 +1,29 @@
 import contextlib
 import os
+from importlib.metadata import version
 
-# Compiling is most of the suite's time, and LLVM's optimiser is most of that. It does not change the answers.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Compiling is most of the suite's time. These choices of code generator more than halve it, and change no answer.
+QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if version("jaxlib").startswith("0.10."):
+    QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import settings
 
+from darkmatter_jax.numerics.compilation import _kept
+
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_compiled_code():
+    """Otherwise the library would drop its programs in the middle of a test that counts compilations."""
+    if _kept.regions.exists() and _kept.regions.read_bytes().count(b"\n") > _kept.most_regions / 2:
+        jax.clear_caches()
 
 
 @pytest.fixture

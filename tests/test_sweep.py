@@ -179,7 +179,7 @@ import darkmatter_jax as dm, jax, numpy as np, psutil
 from distributed import Client
 folder, killed = pathlib.Path({str(tmp_path)!r}), []
 def run(**options):
-    draw = lambda key, point: point["scale"] * jax.random.normal(key, (300_000,)).mean()
+    draw = lambda key, point: point["scale"] * jax.random.normal(key, (100_000,)).mean()
     grid = {{"scale": [1.0, 2.0]}}
     return dm.sweep(draw, grid, key=jax.random.key(0), replications=300, chunk_size=10, **options).values
 def kill(pid):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
@@ -19,6 +20,27 @@ CORES: set[tuple[str, str]] = set()
 """The file and name of each compiled function. The tracer may trust what JAX remembers of these."""
 
 
+class _Kept:
+    """The compiled cores. Each program maps hundreds of memory regions, and Linux kills a process at 65,530 of them."""
+
+    regions, most_regions, programs_between_looks = Path("/proc/self/maps"), 40_000, 8
+
+    def __init__(self) -> None:
+        self.cores: list[Any] = []
+        self.new_programs = 0
+
+    def make_room(self) -> None:
+        """Forget them all if the process is nearing that limit, as a loop over samples of every length would."""
+        if self.new_programs >= self.programs_between_looks:
+            self.new_programs = 0
+            if self.regions.exists() and self.regions.read_bytes().count(b"\n") > self.most_regions:
+                for core in self.cores:
+                    core.clear_cache()
+
+
+_kept = _Kept()
+
+
 def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bool = False) -> Core:
     """Jit a function that reads nothing but its arguments.
 
@@ -26,11 +48,21 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
     """
     CORES.add((function.__code__.co_filename, function.__name__))
     nested = jax.jit(function, static_argnums=static)
-    outermost = jax.jit(function, static_argnums=static, compiler_options=_WIDE | (_ONE_CORE if one_core else _QUICK))
+
+    @functools.wraps(function)
+    def counted(*arguments: Any) -> Any:
+        _kept.new_programs += 1
+        return function(*arguments)
+
+    outermost = jax.jit(counted, static_argnums=static, compiler_options=_WIDE | (_ONE_CORE if one_core else _QUICK))
+    _kept.cores += nested, outermost
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return (outermost if get_opaque_trace_state() == _OUTSIDE_TRANSFORMATIONS else nested)(*arguments)
+        if get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS:
+            return nested(*arguments)
+        _kept.make_room()
+        return outermost(*arguments)
 
     return cast(Core, call)
 
