@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from darkmatter_jax.numerics.compilation import _kept
+from darkmatter_jax.numerics.compilation import _kept, mapped_regions
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -22,7 +22,7 @@ settings.load_profile("quick")
 @pytest.fixture(scope="module", autouse=True)
 def room_for_compiled_code():
     """Otherwise the library would drop its programs in the middle of a test that counts compilations."""
-    if _kept.regions.exists() and _kept.regions.read_bytes().count(b"\n") > _kept.most_regions / 2:
+    if mapped_regions() > _kept.most_regions / 2:
         jax.clear_caches()
 
 

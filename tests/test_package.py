@@ -54,12 +54,12 @@ print(jax.device_count("cpu"), jax.numpy.zeros(1).dtype, {"pandas", "tabulate", 
 def test_samples_of_every_length_do_not_fill_the_process_with_compiled_code():
     output = run_python("""
 import numpy as np, darkmatter_jax as dm
-from darkmatter_jax.numerics.compilation import _kept
+from darkmatter_jax.numerics.compilation import _kept, mapped_regions
 g, regions = np.random.default_rng(0).normal(size=(99, 2)), []
 for rows in range(20, 40):
     found = dm.long_run_covariance(g[:rows], dm.Robust()).matrix
     np.testing.assert_allclose(found, np.cov(g[:rows].T, ddof=0))
-    regions.append(_kept.regions.read_bytes().count(b"\\n"))
+    regions.append(mapped_regions())
     _kept.most_regions = regions[0]
 print(regions[7], max(regions[8:]), regions[0])
 """)

@@ -20,10 +20,16 @@ CORES: set[tuple[str, str]] = set()
 """The file and name of each compiled function. The tracer may trust what JAX remembers of these."""
 
 
+def mapped_regions() -> int:
+    """How many memory regions this process has mapped, or 0 on a system that does not list them."""
+    listed = Path("/proc/self/maps")
+    return listed.read_bytes().count(b"\n") if listed.exists() else 0
+
+
 class _Kept:
     """The compiled cores. Each program maps hundreds of memory regions, and Linux kills a process at 65,530 of them."""
 
-    regions, most_regions, programs_between_looks = Path("/proc/self/maps"), 40_000, 8
+    most_regions, programs_between_looks = 40_000, 8
 
     def __init__(self) -> None:
         self.cores: list[Any] = []
@@ -33,7 +39,7 @@ class _Kept:
         """Forget them all if the process is nearing that limit, as a loop over samples of every length would."""
         if self.new_programs >= self.programs_between_looks:
             self.new_programs = 0
-            if self.regions.exists() and self.regions.read_bytes().count(b"\n") > self.most_regions:
+            if mapped_regions() > self.most_regions:
                 for core in self.cores:
                     core.clear_cache()
 
