@@ -8,57 +8,40 @@ import jax
 jax.config.update("jax_enable_x64", True)
 
 from darkmatter_jax import limits, models, plots
-from darkmatter_jax.bayes import (
-    ApproximatePosterior,
-    Chernoff,
-    EffectiveSample,
-    Jeffreys,
-    MonteCarloEstimate,
-    Posterior,
-    abc_posterior,
-    chernoff,
-    chernoff_ratio,
-    effective_sample,
-    kl_divergence,
-    mutual_information,
-    overfitting,
-    posterior,
-)
+from darkmatter_jax.bayes.abc import ApproximatePosterior, abc_posterior
+from darkmatter_jax.bayes.posterior import posterior
+from darkmatter_jax.bayes.priors import Jeffreys
+from darkmatter_jax.bayes.result import Posterior
+from darkmatter_jax.calibration.least_fragile import least_fragile
 from darkmatter_jax.covariance import HAC, Clustered, LongRunCovariance, Robust, long_run_covariance
-from darkmatter_jax.estimators import (
-    Comparison,
-    ConfidenceSet,
-    Fit,
-    FragilityComparison,
-    Minima,
-    c_test,
-    confidence_set,
-    gel,
-    gmm,
-    k_test,
-    mle,
-    multistart,
-    s_test,
-    score,
-    side_by_side,
-)
+from darkmatter_jax.estimators.fit import Fit
+from darkmatter_jax.estimators.gel import gel
+from darkmatter_jax.estimators.gmm import gmm
+from darkmatter_jax.estimators.log_likelihood import log_likelihood
+from darkmatter_jax.estimators.mle import mle, score
+from darkmatter_jax.estimators.multistart import Minima, multistart
+from darkmatter_jax.finite_sample.chernoff import Chernoff, chernoff, chernoff_ratio
+from darkmatter_jax.finite_sample.effective_sample import EffectiveSample, effective_sample
+from darkmatter_jax.finite_sample.kl_divergence import kl_divergence
+from darkmatter_jax.finite_sample.marginal import MonteCarloEstimate
+from darkmatter_jax.finite_sample.mutual_information import mutual_information
+from darkmatter_jax.finite_sample.overfitting import overfitting
 from darkmatter_jax.hypothesis import HypothesisTest
-from darkmatter_jax.inputs.model import Model
-from darkmatter_jax.measure import (
-    Fragility,
-    FragilityInterval,
-    Information,
-    fragility,
-    fragility_from_information,
-    fragility_interval,
-    information,
-    population_fragility,
-    simulated_fragility,
-)
-from darkmatter_jax.models import least_fragile
-from darkmatter_jax.numerics.status import EstimationError, Status
-from darkmatter_jax.sweeps import Sweep, load_sweep, sweep
-from darkmatter_jax.tilting import Tilt, log_likelihood, tilt
+from darkmatter_jax.inference.confidence_sets import ConfidenceSet, confidence_set
+from darkmatter_jax.inference.moment_tests import c_test, k_test, s_test
+from darkmatter_jax.measure.fragility import fragility, population_fragility
+from darkmatter_jax.measure.from_information import fragility_from_information
+from darkmatter_jax.measure.information import Information, information
+from darkmatter_jax.measure.interval import FragilityInterval, fragility_interval
+from darkmatter_jax.measure.result import Fragility
+from darkmatter_jax.measure.simulated import simulated_fragility
+from darkmatter_jax.moments.model import Model
+from darkmatter_jax.status import EstimationError, Status
+from darkmatter_jax.sweeps.result import Sweep
+from darkmatter_jax.sweeps.sweep import load_sweep, sweep
+from darkmatter_jax.tables import Comparison, FragilityComparison, side_by_side
+from darkmatter_jax.tilting.exponential import Tilt
+from darkmatter_jax.tilting.tilt import tilt
 
 __all__ = [
     "HAC",

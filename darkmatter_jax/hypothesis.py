@@ -6,9 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from darkmatter_jax.numerics.status import Status, nan_unless
 from darkmatter_jax.numerics.tails import chi2_tail, hotelling_tail
 from darkmatter_jax.report import Printable, Report, failure, number
+from darkmatter_jax.status import Status, nan_unless
 
 _LEVEL = 0.05
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 
-from darkmatter_jax.numerics.status import Status, is_traced
+from darkmatter_jax.status import Status, is_traced
 
 _WIDTH = 88
 # A bracket or star that opens a row would be read as an option of the line break before it.

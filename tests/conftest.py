@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from darkmatter_jax.numerics.compilation import _kept, mapped_regions
+from darkmatter_jax.runtime.compilation import _kept, mapped_regions
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -12,6 +12,10 @@ import darkmatter_jax as dm
 
 PACKAGE = Path(dm.__file__).parent
 LAYERS = [
+    "shapes",
+    "shapes",
+    "status",
+    "runtime",
     "numerics",
     "report",
     "inputs",
@@ -19,11 +23,19 @@ LAYERS = [
     "covariance",
     "tilting",
     "limits",
+    "moments",
     "measure",
     "estimators",
+    "inference",
     "bayes",
+    "finite_sample",
+    "solvers",
+    "economies",
+    "calibration",
     "models",
     "sweeps",
+    "out_of_sample",
+    "tables",
     "plots",
     "__main__",
 ]
@@ -54,7 +66,7 @@ print(jax.device_count("cpu"), jax.numpy.zeros(1).dtype, {"pandas", "tabulate", 
 def test_samples_of_every_length_do_not_fill_the_process_with_compiled_code():
     output = run_python("""
 import numpy as np, darkmatter_jax as dm
-from darkmatter_jax.numerics.compilation import _kept, mapped_regions
+from darkmatter_jax.runtime.compilation import _kept, mapped_regions
 g, regions = np.random.default_rng(0).normal(size=(99, 2)), []
 for rows in range(20, 40):
     found = dm.long_run_covariance(g[:rows], dm.Robust()).matrix

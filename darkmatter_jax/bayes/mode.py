@@ -11,10 +11,10 @@ from jax import Array
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.covariance import Robust
 from darkmatter_jax.covariance.autoregression import Lags, fit_autoregression
-from darkmatter_jax.estimators.rounds import run_rounds, standardising_root
-from darkmatter_jax.numerics.compilation import compiled_with_static
+from darkmatter_jax.estimators.iterated import run_rounds, standardising_root
 from darkmatter_jax.numerics.descent import Local, Outcome, descend
-from darkmatter_jax.numerics.status import Status, first_failure
+from darkmatter_jax.runtime.compilation import compiled_with_static
+from darkmatter_jax.status import Status, first_failure
 
 _SHARES_OF_START = np.array([0, 1e-6, 1e-3, 0.01, 0.1, 0.3, 0.6, 1])
 _SCATTERED = 56

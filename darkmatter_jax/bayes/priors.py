@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.estimators.likelihood import LogDensity, score
+from darkmatter_jax.estimators.mle import LogDensity, score
 from darkmatter_jax.estimators.problem import Problem
 from darkmatter_jax.inputs.checks import listing, require
-from darkmatter_jax.inputs.functions import Function, trace_function
 from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.moments.functions import Function, trace_function
 from darkmatter_jax.numerics.linalg import gram_root
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.status import is_traced
 
 
 class Jeffreys(NamedTuple):

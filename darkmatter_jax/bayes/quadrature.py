@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from darkmatter_jax.bayes.chains import Draws
+from darkmatter_jax.bayes.mcmc import Draws
 from darkmatter_jax.bayes.mode import Mode
 from darkmatter_jax.bayes.target import Target
-from darkmatter_jax.numerics.compilation import compiled_with_static
-from darkmatter_jax.numerics.status import Status, first_failure
+from darkmatter_jax.runtime.compilation import compiled_with_static
+from darkmatter_jax.status import Status, first_failure
 
 _CELLS = 224
 _MOST_PASSES = 8

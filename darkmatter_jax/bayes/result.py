@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.bayes.target import Target
-from darkmatter_jax.estimators.functions import Interval
+from darkmatter_jax.estimators.delta_method import Interval
 from darkmatter_jax.inputs.checks import require_level
-from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Params
-from darkmatter_jax.numerics.status import Status
+from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.report import Printable, Report, Table, failure, number
+from darkmatter_jax.status import Status
 
 
 class Drawn(Printable):

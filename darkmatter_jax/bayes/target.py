@@ -11,12 +11,12 @@ from jax import Array, lax
 from darkmatter_jax.bayes.priors import half_log_determinant
 from darkmatter_jax.covariance.autoregression import Autoregression
 from darkmatter_jax.estimators.problem import Problem
-from darkmatter_jax.inputs.functions import Function
-from darkmatter_jax.inputs.moments import Signature
-from darkmatter_jax.numerics.batching import chunk_size, map_in_chunks
+from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.functions import Function
 from darkmatter_jax.numerics.linalg import whitener
-from darkmatter_jax.numerics.pytrees import pytree, static
-from darkmatter_jax.tilting.solver import solve
+from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks
+from darkmatter_jax.runtime.pytrees import pytree, static
+from darkmatter_jax.tilting.exponential import solve
 
 # Lanes this heavy go one at a time to each core, and all at once to a GPU.
 LONG_LANE_BYTES = 2**18

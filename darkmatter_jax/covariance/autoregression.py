@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from darkmatter_jax.covariance.base import Robust
 from darkmatter_jax.inputs.checks import require, require_choice, require_count
-from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.size import require_entries
 from darkmatter_jax.numerics.linalg import whitener
 
@@ -66,14 +65,14 @@ def fewest_rows(size: int, order: int) -> int:
     return (2 * size + 1) * order + size + 1
 
 
-def require_lags(lags: Any, signature: Signature) -> Lags:
+def require_lags(lags: Any, rows: int, size: int) -> Lags:
     """The order of a filter that the sample is long enough for, or "auto"."""
     if isinstance(lags, str):
         require_choice("lags option", lags, ["auto"])
         return "auto"
     lags = require_count("lags", lags, 0)
-    least = fewest_rows(len(signature.moment_names), lags)
-    require(signature.rows >= least, f"A filter with {lags} lags needs {least} rows. Use fewer lags.")
+    least = fewest_rows(size, lags)
+    require(rows >= least, f"A filter with {lags} lags needs {least} rows. Use fewer lags.")
     return lags
 
 

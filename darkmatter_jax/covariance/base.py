@@ -11,8 +11,8 @@ from jax import Array
 
 from darkmatter_jax.inputs.checks import dependent_columns, listing, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
-from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
 from darkmatter_jax.report import Printable, Report, Table, failure, number
+from darkmatter_jax.status import Status, first_failure, nan_unless
 
 PREWHITENING = ("no", "diagonal", "full")
 UNDECIDED = np.full(2, -1, np.int32)

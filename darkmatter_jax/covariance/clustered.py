@@ -12,7 +12,7 @@ from jax import Array
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
 from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import require_flag, suggests_keywords
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.status import is_traced
 
 
 def _codes(groups: Any) -> Any:

@@ -16,7 +16,7 @@ from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter
 from darkmatter_jax.covariance.slow_components import flat_band, widen
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.status import is_traced
 
 _FEWEST_ROWS_FOR_A_RULE = 5
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.numerics.batching import map_in_chunks
+from darkmatter_jax.runtime.batching import map_in_chunks
 
 # Long series are transformed a few columns at a time, or the padded copies would set the peak memory.
 _TRANSFORM_BYTES = 2**26

@@ -9,8 +9,8 @@ from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, requir
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.inputs.checks import OVERFLOW, require_rows, suggests_keywords
 from darkmatter_jax.inputs.matrix import as_series, indexes_of, require_finite_matrix
-from darkmatter_jax.numerics.compilation import compiled_with_static
-from darkmatter_jax.numerics.status import Status, has_failed
+from darkmatter_jax.runtime.compilation import compiled_with_static
+from darkmatter_jax.status import Status, has_failed
 
 
 @compiled_with_static(2)

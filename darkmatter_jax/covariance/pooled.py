@@ -14,7 +14,7 @@ from darkmatter_jax.covariance.base import LongRunCovariance
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.covariance.slow_components import contradicted
 from darkmatter_jax.numerics.linalg import whitener
-from darkmatter_jax.numerics.pytrees import pytree, static
+from darkmatter_jax.runtime.pytrees import pytree, static
 
 _FEWEST_DF, _FEWEST_DF_PER_MOMENT = 64, 8
 # The widest band that passes can still be biased by several errors. A quarter of it has a sixteenth of that bias.

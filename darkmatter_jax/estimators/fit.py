@@ -10,16 +10,16 @@ from jax import Array
 
 from darkmatter_jax.covariance import LongRunCovariance
 from darkmatter_jax.covariance.autoregression import Autoregression
-from darkmatter_jax.estimators.functions import Estimate, Interval, Uncertainty, delta_method, wald_test
+from darkmatter_jax.estimators.delta_method import Estimate, Interval, Uncertainty, delta_method, wald_test
 from darkmatter_jax.estimators.problem import Problem
 from darkmatter_jax.hypothesis import HypothesisTest, after_weighting
 from darkmatter_jax.inputs.checks import require_level
-from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.numerics.descent import Outcome
 from darkmatter_jax.numerics.linalg import gram_root, has_full_rank
-from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
 from darkmatter_jax.report import Printable, Report, Table, failure, number
+from darkmatter_jax.status import Status, first_failure, nan_unless
 
 if TYPE_CHECKING:
     import pandas

@@ -11,14 +11,14 @@ from jax import Array
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.model import Moments, as_names
-from darkmatter_jax.inputs.moments import BoundMoments, bind
-from darkmatter_jax.inputs.parameters import Layout, Params
+from darkmatter_jax.inputs.parameters import Layout, Params, as_names
 from darkmatter_jax.measure.information import directions_at_once
-from darkmatter_jax.numerics.batching import map_in_chunks
+from darkmatter_jax.moments.binding import BoundMoments, bind
+from darkmatter_jax.moments.model import Moments
 from darkmatter_jax.numerics.descent import Local, Outcome, descend, stationarity
 from darkmatter_jax.numerics.implicit import implicit
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.runtime.batching import map_in_chunks
+from darkmatter_jax.status import is_traced
 
 Bounds = Any
 """A dict from names to ``(low, high)``, or one pair for each element of a flat array. None leaves a side open."""

@@ -1,1 +1,1 @@
-"""What users pass in: parameters, data and moment functions, converted and checked once."""
+"""What users pass in: parameters and data, converted and checked once."""

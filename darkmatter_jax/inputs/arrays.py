@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.status import is_traced
 
 
 def is_frame(value: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from darkmatter_jax.numerics.pytrees import is_key
-from darkmatter_jax.numerics.status import is_traced, nan_unless
+from darkmatter_jax.runtime.pytrees import is_key
+from darkmatter_jax.status import is_traced, nan_unless
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,8 +9,8 @@ import numpy as np
 
 from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, require_one_index, row_labels
 from darkmatter_jax.inputs.dates import require_time_order
-from darkmatter_jax.numerics.pytrees import is_key
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.runtime.pytrees import is_key
+from darkmatter_jax.status import is_traced
 
 _LONGEST_PLAIN_TUPLE = 8
 

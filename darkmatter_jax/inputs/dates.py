@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from darkmatter_jax.inputs.arrays import as_real, is_frame, row_labels
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.status import is_traced
 
 _NUMERIC = ("float", "int", "uint", "bool")
 _CALENDAR_NAMES = ("year", "quarter", "month")

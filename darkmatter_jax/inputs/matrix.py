@@ -12,7 +12,7 @@ from darkmatter_jax.inputs.checks import require_64_bit
 from darkmatter_jax.inputs.dates import require_time_order
 from darkmatter_jax.inputs.parameters import element_names
 from darkmatter_jax.inputs.size import require_size
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.status import is_traced
 
 
 def _require_small_enough(g: Any) -> None:

@@ -14,10 +14,15 @@ from jax import Array
 from darkmatter_jax.inputs.arrays import as_real, first_bad_entry, is_frame, row_labels
 from darkmatter_jax.inputs.checks import unknown
 from darkmatter_jax.inputs.size import require_size
-from darkmatter_jax.numerics.status import is_traced
+from darkmatter_jax.status import is_traced
 
 Params = Any
 """A dict of scalars and arrays, or one flat array or list."""
+
+
+def as_names(names: Any) -> tuple[Any, ...]:
+    """One name or several, as a tuple."""
+    return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
 
 
 def element_names(name: Any, shape: tuple[int, ...]) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
-from darkmatter_jax.numerics.status import Status, first_failure
+from darkmatter_jax.status import Status, first_failure
 
 _SPACING, _BEND = 0.07, 0.5
 _TIMES = _SPACING * (np.arange(112) + 0.5)

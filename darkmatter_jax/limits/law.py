@@ -15,10 +15,10 @@ from darkmatter_jax.inputs.checks import require, require_64_bit, require_count,
 from darkmatter_jax.inputs.size import require_entries, require_size
 from darkmatter_jax.limits import inversion
 from darkmatter_jax.limits.draws import weighted_draws
-from darkmatter_jax.numerics.batching import map_lanes
-from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
-from darkmatter_jax.numerics.status import is_traced, nan_unless
 from darkmatter_jax.report import Printable, Report, Table
+from darkmatter_jax.runtime.batching import map_lanes
+from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
+from darkmatter_jax.status import is_traced, nan_unless
 
 # Each block of draws has its own key, so that how blocks are shared among cores changes nothing.
 _BLOCK = 4096

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.inputs.checks import listing
-from darkmatter_jax.inputs.functions import Function, trace_function
-from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.functions import Function, trace_function
 
 Feature = Callable[[Params], Any]
 """``feature(params)``: a number, an array, or a dict of them."""

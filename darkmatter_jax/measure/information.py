@@ -13,14 +13,14 @@ from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.checks import OVERFLOW, listing, require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.model import Moments
-from darkmatter_jax.inputs.moments import BoundMoments, Signature, bind, require_finite_moments
 from darkmatter_jax.inputs.parameters import Params
-from darkmatter_jax.numerics.batching import map_in_chunks
-from darkmatter_jax.numerics.compilation import compiled
+from darkmatter_jax.moments.binding import BoundMoments, Signature, bind, require_finite_moments
+from darkmatter_jax.moments.model import Moments
 from darkmatter_jax.numerics.linalg import whitener
-from darkmatter_jax.numerics.status import Status, first_failure, has_failed, nan_unless
 from darkmatter_jax.report import Printable, Report, failure
+from darkmatter_jax.runtime.batching import map_in_chunks
+from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.status import Status, first_failure, has_failed, nan_unless
 
 _JACOBIAN_BYTES = 2**27
 # A mean this small beside its terms is rounding error, which rescaling would pass off as information.

@@ -8,11 +8,11 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
 from darkmatter_jax.inputs.checks import listing
-from darkmatter_jax.inputs.moments import Signature
-from darkmatter_jax.measure.sample import Problem
+from darkmatter_jax.measure.fragility import Problem
 from darkmatter_jax.measure.spectrum import compare, information_roots
+from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum, whitener
-from darkmatter_jax.numerics.status import Status, first_failure
+from darkmatter_jax.status import Status, first_failure
 
 # A slope that is within this many Monte Carlo errors of zero may be noise alone.
 _SIGNAL_TO_NOISE = 4

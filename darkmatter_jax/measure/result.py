@@ -11,13 +11,13 @@ from darkmatter_jax.covariance.base import LongRunCovariance
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_count, require_level
-from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.limits.law import Law
 from darkmatter_jax.measure.spectrum import Roots, Spectrum, compare
-from darkmatter_jax.numerics.status import Status, first_failure, nan_unless
+from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.numerics.tails import noncentral_chi2_tail
 from darkmatter_jax.report import Printable, Report, Table, failure, number
+from darkmatter_jax.status import Status, first_failure, nan_unless
 
 _LARGEST_ERROR = 0.1
 

@@ -17,22 +17,23 @@ from jax import Array, lax
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, require_covariance
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.covariance.pooled import Ladder
+from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.checks import require_64_bit, require_count, require_key, suggests_keywords
-from darkmatter_jax.inputs.model import Model
-from darkmatter_jax.inputs.moments import BoundMoments, Signature, call_with_advice
 from darkmatter_jax.inputs.parameters import Params, flatten
 from darkmatter_jax.measure.feature import Feature
+from darkmatter_jax.measure.fragility import Problem, checked, fragility_of, pose
 from darkmatter_jax.measure.information import Information, assemble, mean_jacobian, s_test_of
 from darkmatter_jax.measure.jumps import refusing_jumps
 from darkmatter_jax.measure.paths import Doubts, doubts_about, jackknife_error
 from darkmatter_jax.measure.result import Fragility
-from darkmatter_jax.measure.sample import Problem, checked, fragility_of, pose
-from darkmatter_jax.numerics.batching import map_lanes
-from darkmatter_jax.numerics.compilation import compiled
+from darkmatter_jax.moments.binding import BoundMoments, Signature
+from darkmatter_jax.moments.model import Model
 from darkmatter_jax.numerics.linalg import whitener
-from darkmatter_jax.numerics.pytrees import pytree, static
-from darkmatter_jax.numerics.status import Status, first_failure, has_failed, is_traced, nan_unless
-from darkmatter_jax.numerics.tracing import Program, trace
+from darkmatter_jax.runtime.batching import map_lanes
+from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.pytrees import pytree, static
+from darkmatter_jax.runtime.tracing import Program, trace
+from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
 
 PATHS, PERIODS = 32, 2**15
 # With fewer, the Monte Carlo error is itself too uncertain to quote.

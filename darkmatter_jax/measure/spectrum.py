@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.inputs.checks import dependent_columns, listing
-from darkmatter_jax.inputs.moments import Signature
 from darkmatter_jax.measure.feature import explain_feature
+from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE, gram_root, gram_spectrum, has_full_rank
-from darkmatter_jax.numerics.status import Status, first_failure
+from darkmatter_jax.status import Status, first_failure
 
 
 class Roots(NamedTuple):

@@ -13,7 +13,7 @@ from jax import Array
 
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, singular_factors, symmetric_spectrum
 from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
-from darkmatter_jax.numerics.status import Status, first_failure
+from darkmatter_jax.status import Status, first_failure
 
 # The last step is still taken, which leaves an error of about the square of this, in standard deviations.
 _TOLERANCE = 1e-5

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from darkmatter_jax.numerics.status import Status
+from darkmatter_jax.status import Status
 
 SEARCHING = -1
 _SUFFICIENT_DECREASE = 1e-4

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from darkmatter_jax.numerics.compilation import compiled, compiled_with_static
+from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
 
 
 @compiled

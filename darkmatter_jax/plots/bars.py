@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from darkmatter_jax.inputs.checks import require_count, suggests_keywords
-from darkmatter_jax.measure import Fragility
+from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.plots.canvas import DARK, LIGHT, LITERAL, MIDDLE, axes, fitted, one_fragility, spans_decades
 from darkmatter_jax.report import number
 

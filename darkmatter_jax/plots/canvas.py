@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from darkmatter_jax.measure import Fragility
-from darkmatter_jax.numerics.status import Status, is_traced
+from darkmatter_jax.measure.result import Fragility
+from darkmatter_jax.status import Status, is_traced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from darkmatter_jax.inputs.checks import listing, require, require_choice, require_flag, suggests_keywords
-from darkmatter_jax.inputs.model import as_names
-from darkmatter_jax.numerics.status import Status
+from darkmatter_jax.inputs.parameters import as_names
 from darkmatter_jax.plots.canvas import (
     DARK,
     LIGHT,
@@ -21,6 +20,7 @@ from darkmatter_jax.plots.canvas import (
 )
 from darkmatter_jax.plots.plane import draw_move, frame, inset, is_tiny, padded, worst_move
 from darkmatter_jax.report import number
+from darkmatter_jax.status import Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

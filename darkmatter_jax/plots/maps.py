@@ -9,7 +9,7 @@ from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, require_choice, suggests_keywords
 from darkmatter_jax.plots.canvas import LITERAL, axes, fitted, label_axes, legend, spans_decades
 from darkmatter_jax.report import number
-from darkmatter_jax.sweeps import Sweep
+from darkmatter_jax.sweeps.result import Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -14,9 +14,8 @@ from darkmatter_jax.inputs.checks import (
     suggests_keywords,
     with_unit_diagonal,
 )
-from darkmatter_jax.inputs.model import as_names
-from darkmatter_jax.inputs.parameters import Params, flatten
-from darkmatter_jax.measure import Fragility
+from darkmatter_jax.inputs.parameters import Params, as_names, flatten
+from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.plots.canvas import DARK, LIGHT, MIDDLE, axes, label_axes, legend, one_fragility
 from darkmatter_jax.plots.plane import draw_move, frame, worst_move
 from darkmatter_jax.report import number

@@ -8,7 +8,7 @@ import numpy as np
 
 from darkmatter_jax.inputs.arrays import as_real, first_bad_entry, is_frame
 from darkmatter_jax.inputs.checks import listing, require
-from darkmatter_jax.numerics.pytrees import pytree, static
+from darkmatter_jax.runtime.pytrees import pytree, static
 
 
 @pytree

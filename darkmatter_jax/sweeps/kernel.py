@@ -17,13 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from darkmatter_jax.inputs.moments import call_with_advice
+from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.parameters import Layout
-from darkmatter_jax.numerics.batching import chunk_size
-from darkmatter_jax.numerics.compilation import compiled
-from darkmatter_jax.numerics.pytrees import content
-from darkmatter_jax.numerics.tracing import Program, trace
 from darkmatter_jax.report import Printable
+from darkmatter_jax.runtime.batching import chunk_size
+from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.pytrees import content
+from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.sweeps.grid import Grid
 
 _CAPACITY_BYTES = 2**21

@@ -12,8 +12,8 @@ import numpy as np
 from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import listing, require_level
 from darkmatter_jax.inputs.parameters import element_names
-from darkmatter_jax.numerics.status import Status
 from darkmatter_jax.report import Printable
+from darkmatter_jax.status import Status
 from darkmatter_jax.sweeps.grid import Grid
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import cloudpickle
 import jax
 import numpy as np
 
-from darkmatter_jax.numerics.batching import cores
+from darkmatter_jax.runtime.batching import cores
 from darkmatter_jax.sweeps.kernel import Kernel
 
 # Long enough to hide a dispatch or a file, and short enough that an interruption loses little.

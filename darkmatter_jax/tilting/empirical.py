@@ -6,7 +6,7 @@ from jax import Array
 from darkmatter_jax.numerics.implicit import implicit
 from darkmatter_jax.numerics.linalg import eliminate
 from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
-from darkmatter_jax.numerics.status import Status, first_failure
+from darkmatter_jax.status import Status, first_failure
 
 
 def _gradient(eta: Array, series: Array, _: object = None) -> Array:

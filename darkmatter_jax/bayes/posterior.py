@@ -1,0 +1,185 @@
+"""Sample the posterior of a moment function or of an exact likelihood."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.bayes.mcmc import MOST_RHAT, SEGMENT, Draws, run_chains
+from darkmatter_jax.bayes.mode import Mode, find_mode
+from darkmatter_jax.bayes.priors import Jeffreys, LogPrior, trace_prior
+from darkmatter_jax.bayes.quadrature import integrate
+from darkmatter_jax.bayes.result import Posterior
+from darkmatter_jax.bayes.target import Target
+from darkmatter_jax.covariance import Robust
+from darkmatter_jax.covariance.autoregression import Lags, require_lags
+from darkmatter_jax.estimators.mle import LogDensity, one_per_row
+from darkmatter_jax.estimators.problem import Bounds, Problem, pose, require_enough_moments
+from darkmatter_jax.inputs.checks import (
+    listing,
+    require,
+    require_choice,
+    require_count,
+    require_flag,
+    require_key,
+    suggests_keywords,
+)
+from darkmatter_jax.inputs.data import Sample
+from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.moments.binding import require_finite_moments
+from darkmatter_jax.moments.model import Model, Moments, require_model
+from darkmatter_jax.runtime.compilation import compiled_with_static
+from darkmatter_jax.runtime.loops import without_derivative
+from darkmatter_jax.runtime.tracing import arguments_read
+from darkmatter_jax.status import EstimationError, Status, has_failed, is_traced, nan_unless
+
+_MOST_NUMBERS = 10**8
+
+
+def pose_baseline(model: Model, start: Params, data: Any, bounds: Bounds, fixed: Any) -> tuple[Problem, Sample]:
+    """The problem of a model's baseline alone, in which the nuisance parameters are fixed too."""
+    require_model(model)
+    (moments, low, high), sample = pose(model.baseline, start, data, bounds, fixed)
+    free = np.array(moments.signature.free)
+    is_theta = ~np.isin(free, moments.signature.layout.positions((*model.fixed, *model.nuisance)))
+    require(is_theta.any(), "Every parameter is nuisance or fixed. Leave the baseline at least one.")
+    signature = dataclasses.replace(moments.signature, theta=tuple(free[is_theta].tolist()))
+    return Problem(dataclasses.replace(moments, signature=signature), low[is_theta], high[is_theta]), sample
+
+
+def _require_proper(target: Target) -> None:
+    """Refuse the flat priors that are plainly improper, which sampling would be slow to show."""
+    problem, signature = target.problem, target.signature
+    if target.prior is not None or is_traced(widths := problem.high - problem.low) or np.isfinite(widths).all():
+        return
+    layout = signature.layout
+    keys, is_read = layout.keys or ["params"], arguments_read(problem.moments.program, layout.shapes)
+    unread = layout.positions(key for key, read in zip(keys, is_read, strict=True) if not read)
+    idle = [
+        layout.names[at] for at, width in zip(signature.free, widths, strict=True) if at in unread and width == np.inf
+    ]
+    require(not idle, f"The likelihood does not depend on {listing(idle)}. Name it in `fixed`, or give it a prior.")
+    if not target.exact:
+        require_enough_moments(problem)
+
+
+def prepare(
+    problem: Problem, sample: Sample, log_prior: LogPrior, lags: Any, density: LogDensity | None = None
+) -> tuple[Target, Mode]:
+    """Trace and check the prior, fit the filter and find the mode. A ``density`` marks the likelihood as exact."""
+    exact = density is not None
+    prior = trace_prior(log_prior, problem, density)
+    target = Target(problem, prior, exact=exact, jeffreys=isinstance(log_prior, Jeffreys) and not exact)
+    _require_proper(target)
+    target, mode = find_mode(without_derivative(target), 0 if exact else require_lags(lags, *target.signature.shape))
+    if not has_failed(mode):
+        return target, mode
+
+    require(
+        mode.status != Status.INVALID_INPUT,
+        "The prior excludes the start: `log_prior` is -inf or NaN there. Start inside it.",
+    )
+    require(
+        mode.status != Status.NO_CONVERGENCE,
+        "A posterior is so narrow beside its bounds or its value that rounding would blur it. Give None in place of a "
+        "huge bound, or measure the parameter from a nearer origin.",
+    )
+    matrix = require_finite_moments(problem.moments, sample, "the start")
+    if mode.status == Status.REDUNDANT_MOMENTS:
+        explanation = Robust().explain_singular(matrix, target.signature.moment_names)
+        raise ValueError(f"No feasible parameter was found. {explanation}")
+    raise EstimationError(
+        "No feasible parameter was found: at the GMM estimate, around it and at the start, no positive weights on the "
+        "rows satisfy the moments within the bounds and the prior. Drop moments, widen the bounds, or use an exact "
+        "likelihood or dm.abc_posterior."
+    )
+
+
+@compiled_with_static(2)
+def _assemble(target: Target, draws: Draws, note: str) -> Posterior:
+    positions = nan_unless(draws.status == Status.OK, draws.positions)
+    return Posterior(
+        flat_draws=target.bounded(positions)[0],
+        status=draws.status,
+        _signature=target.signature,
+        note=note,
+        infeasible=draws.infeasible,
+        thinning=draws.thinning,
+        rows=jnp.asarray(target.rows),
+        _rhat=draws.rhat,
+        _ess=draws.ess,
+        _positions=positions,
+        _target=None,
+    )
+
+
+def _explain_mixing(result: Posterior) -> str:
+    if len(result.names) == 1:
+        found = f"The posterior of {result.names[0]!r} has mass without end in a tail, or peaks too far apart."
+    else:
+        rhat, ess = np.nan_to_num(result._rhat, nan=np.inf), np.nan_to_num(result._ess)
+        slow = [name for name, bad in zip(result.names, (rhat >= MOST_RHAT) | (ess == ess.min()), strict=True) if bad]
+        figures = f"R-hat is {rhat.max():.3f}, with {ess.min():.0f} effective draws"
+        found = f"The chains did not mix in {listing(slow)}: {figures}."
+    return f"{found} It may be improper, weakly identified or have several modes. Give `bounds` or a proper prior."
+
+
+def draw(target: Target, mode: Mode, key: Array, chains: Any, draws: Any) -> Posterior:
+    """Sample a prepared posterior. In a direct call, raise if that fails."""
+    size = len(target.signature.free)
+    chains, draws = require_count("chains", chains, 4), require_count("draws", draws, SEGMENT)
+    require(
+        chains * draws * size <= _MOST_NUMBERS,
+        f"A posterior holds at most {_MOST_NUMBERS:,} numbers. Ask for fewer `draws`.",
+    )
+    found = (integrate if size == 1 else run_chains)(target, mode, require_key(key), chains, draws)
+    prior = "Jeffreys'" if target.jeffreys else "flat" if target.prior is None else "given"
+    note = f"Likelihood: {'exact' if target.exact else 'limited-information'}. Prior: {prior}."
+    result = dataclasses.replace(_assemble(target, found, note), _target=target)
+    if has_failed(result):
+        raise EstimationError(_explain_mixing(result), result)
+    return result
+
+
+@suggests_keywords
+def posterior(
+    moments: Moments,
+    start: Params,
+    data: Any,
+    *,
+    key: Array,
+    log_prior: LogPrior = None,
+    bounds: Bounds = None,
+    fixed: Any = None,
+    lags: Lags = "auto",
+    likelihood: str = "tilted",
+    restrictions: bool = True,
+    chains: int = 8,
+    draws: int = 1000,
+) -> Posterior:
+    """Sample prior × limited-information likelihood, around the mode that the start leads to. Nothing needs tuning.
+
+    ``start``, ``data``, ``bounds``, ``fixed`` and ``lags`` are as for ``gel``.
+
+    Args:
+        moments: A moment function or a ``Model``; or a log-density as for ``mle``, if the likelihood is exact.
+        key: A JAX random key.
+        log_prior: A JAX function of the parameters, or ``Jeffreys()``. The default is flat within the bounds.
+        likelihood: ``"tilted"`` or ``"exact"``.
+        restrictions: False for the posterior of a model's baseline alone.
+        chains: How many chains to run.
+        draws: How many draws to keep from each.
+
+    Raises:
+        EstimationError: In a direct call, if no parameter is feasible or the chains do not mix.
+    """
+    require_choice("likelihood", likelihood, ("tilted", "exact"))
+    require_key(key)
+    density = one_per_row(moments) if likelihood == "exact" else None
+    function: Any = moments if density is None else lambda p, d: {"log_density": density(p, d)}
+    posed = (pose if require_flag("restrictions", restrictions) else pose_baseline)(
+        function, start, data, bounds, fixed
+    )
+    return draw(*prepare(*posed, log_prior, lags, density), key, chains, draws)

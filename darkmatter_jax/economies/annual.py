@@ -1,0 +1,125 @@
+"""The annual moments of a simulated economy, to stand beside those of the data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+
+from darkmatter_jax.economies.economy import Values
+from darkmatter_jax.inputs.checks import listing, require, require_choice
+from darkmatter_jax.inputs.data import Sample
+from darkmatter_jax.report import Printable, Report, Table
+from darkmatter_jax.runtime.compilation import compiled
+
+MONTHS = 12
+SERIES = ("consumption_growth", "dividend_growth", "market_return", "risk_free_rate", "log_price_dividend")
+FEWEST_YEARS = 3
+_STATISTICS = ("mean", "sd", "autocorrelation")
+_BAND = (0.05, 0.95)
+
+
+def _by_name(table: Array, series: tuple[str, ...] = SERIES) -> dict[str, dict[str, Array]]:
+    return {
+        name: {statistic: table[..., row, column] for column, statistic in enumerate(_STATISTICS)}
+        for row, name in enumerate(series)
+    }
+
+
+class AnnualMoments(Printable):
+    """The mean, standard deviation and first autocorrelation of annual series, in logs and not in percent.
+
+    Each property is a dict such as ``moments.model["consumption_growth"]["sd"]``.
+
+    Attributes:
+        years: The length of each simulated sample.
+    """
+
+    main_fields = ("model", "monte_carlo_error")
+
+    _samples: Array  # (samples, series, statistics)
+    _observed: Array | None
+    _observed_series: tuple[str, ...] = eqx.field(static=True)
+    years: int = eqx.field(static=True)
+
+    @property
+    def model(self) -> dict[str, dict[str, Array]]:
+        """The mean of each statistic over the simulated samples."""
+        return _by_name(self._samples.mean(axis=-3))
+
+    @property
+    def monte_carlo_error(self) -> dict[str, dict[str, Array]]:
+        """The standard error of ``model``."""
+        return _by_name(self._samples.std(axis=-3, ddof=1) / self._samples.shape[-3] ** 0.5)
+
+    @property
+    def data(self) -> dict[str, dict[str, Array]]:
+        """The same statistics of the series that were given."""
+        return {} if self._observed is None else _by_name(self._observed, self._observed_series)
+
+    def quantile(self, probability: float) -> dict[str, dict[str, Array]]:
+        """A quantile of each statistic over the simulated samples."""
+        require(0 <= probability <= 1, "`probability` must lie between 0 and 1.")
+        xp: Any = np if isinstance(self._samples, np.ndarray) else jnp
+        return _by_name(xp.quantile(self._samples, probability, axis=-3))
+
+    def _scalar(self) -> Array:
+        return self._samples[..., 0, 0, 0]
+
+    def report(self) -> Report:
+        columns = {"data": self.data} if self.data else {}
+        columns |= {"model": self.model, "Monte Carlo s.e.": self.monte_carlo_error}
+        columns |= {f"{probability:.0%}": self.quantile(probability) for probability in _BAND}
+        rows = [
+            [f"{name}: {statistic}", *(table[name][statistic] if name in table else "" for table in columns.values())]
+            for name in SERIES
+            for statistic in _STATISTICS
+        ]
+        note = (
+            f"The model's figures are means and quantiles over {len(self._samples):,} samples of {self.years:,} years. "
+            "Consumption and dividends are summed within each year, and the price is that at its end."
+        )
+        return Report("Annual moments", [Table(["", *columns], rows), note])
+
+
+@compiled
+def _statistics(series: Array) -> Array:
+    """From rows of years to rows of statistics."""
+    deviations = series - series.mean(axis=1, keepdims=True)
+    squares = jnp.sum(deviations**2, axis=1)
+    autocorrelation = jnp.sum(deviations[:, 1:] * deviations[:, :-1], axis=1) / squares
+    return jnp.stack([series.mean(axis=1), jnp.sqrt(squares / (series.shape[1] - 1)), autocorrelation], axis=1)
+
+
+def aggregated_statistics(months: Values) -> Array:
+    """The statistics of ``SERIES``, from monthly columns with those names. The first year serves only as a base."""
+    by_year = {name: months[name].reshape(-1, MONTHS) for name in SERIES}
+
+    def flow(growth: Array) -> tuple[Array, Array]:
+        """The growth of the year's total, and the log of that total over its last month's flow."""
+        levels = growth.cumsum(axis=1)
+        total = logsumexp(levels - levels[:, -1:], axis=1)
+        return levels[1:, -1] + jnp.diff(total), total[1:]
+
+    (consumption, _), (dividends, total) = flow(by_year["consumption_growth"]), flow(by_year["dividend_growth"])
+    returns = (by_year[name][1:].sum(axis=1) for name in ("market_return", "risk_free_rate"))
+    return _statistics(jnp.stack([consumption, dividends, *returns, by_year["log_price_dividend"][1:, -1] - total]))
+
+
+def observed_statistics(data: Any) -> tuple[Array, tuple[str, ...], int]:
+    """The statistics of the user's annual columns, the names of those, and the number of years."""
+    sample = Sample(data)
+    positions = sample.assemble(range(len(sample.shapes)))
+    require(isinstance(positions, Mapping) and bool(positions), f"`data` needs columns among {listing(SERIES)}.")
+    if not (names := tuple(name for name in SERIES if name in positions)):
+        require_choice("column", next(iter(positions)), SERIES)
+    columns = [sample.load(positions[name]) for name in names]
+    sample.require_finite(lambda *_: True)
+    require(
+        all(column.shape == (len(columns[0]),) for column in columns) and len(columns[0]) >= FEWEST_YEARS,
+        f"The columns of `data` must each have one number a year, for the same {FEWEST_YEARS} or more years.",
+    )
+    return _statistics(jnp.stack(columns)), names, len(columns[0])

@@ -1,0 +1,1 @@
+"""Rare disasters with a constant probability."""

@@ -1,0 +1,1 @@
+"""Disasters with a moving intensity."""

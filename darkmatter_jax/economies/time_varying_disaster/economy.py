@@ -1,0 +1,259 @@
+"""An economy after Wachter (2013), in which the chance of a disaster moves from year to year."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from darkmatter_jax.covariance import Covariance, Robust
+from darkmatter_jax.economies.economy import Economy, Values, preference_roles
+from darkmatter_jax.economies.time_varying_disaster.solution import (
+    Intensity,
+    interpolated_log_price_dividend,
+    log_discount_factor,
+    log_expected_return,
+    log_price_dividend,
+    risk_free_rate,
+    solve,
+)
+from darkmatter_jax.inputs.checks import require_count, require_key
+from darkmatter_jax.moments.model import Model
+from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
+from darkmatter_jax.solvers.quadrature import gamma_rule, normal_rule, positive_rule
+
+_DEFAULTS = {
+    "mu": 0.0252,
+    "sigma": 0.02,
+    "lambda_bar": 0.0355,
+    "kappa": 0.08,
+    "sigma_lambda": 0.067,
+    "xi": 5.5,
+    "gamma": 3.0,
+    "v0": 0.07,
+    "discount_rate": 0.012,
+    "phi": 2.6,
+    "sigma_r": 0.1,
+}
+_INTENSITY_NODES, _NEXT_INTENSITY_NODES = 20, 4
+
+
+class Prices(NamedTuple):
+    """Prices per year, in logs, averaged over the stationary law of the intensity."""
+
+    risk_free_rate: Array
+    equity_premium: Array  # the log of the expected gross return, disasters included, less the risk-free rate
+    log_price_dividend: Array
+
+
+@compiled
+def _conditions(p: Values) -> list[Array]:
+    """What a calibration must satisfy, in the order of ``_REQUIREMENTS``."""
+    solution = solve(p)
+    return [
+        p["kappa"] > 0,
+        *(p[name] > 0 for name in _POSITIVE),
+        *(p[name] >= 0 for name in _NOT_NEGATIVE),
+        p["xi"] > p["gamma"],
+        solution.has_utility,
+        solution.has_price,
+    ]
+
+
+_POSITIVE, _NOT_NEGATIVE = ("lambda_bar", "sigma_lambda", "sigma", "sigma_r", "discount_rate"), ("gamma", "v0", "phi")
+_REQUIREMENTS = (
+    "The intensity is not stationary unless its mean reversion `kappa` is positive.",
+    *(f"`{name}` must be positive." for name in _POSITIVE),
+    *(f"`{name}` must not be negative." for name in _NOT_NEGATIVE),
+    "A bill has no finite price unless `xi` exceeds `gamma`. Raise `xi` or lower `gamma`.",
+    "There is no equilibrium, because utility is not finite. Raise `xi` or `kappa`, or lower `gamma` or "
+    "`sigma_lambda`.",
+    "The claim to dividends has no finite price, or its strips converge too slowly to sum. Raise `discount_rate` or "
+    "`kappa`, or lower `mu`.",
+)
+
+
+@compiled
+def _priced_return(p: Values, intensity: Array, next_intensity: Array, growth: Array) -> tuple[Array, Array]:
+    """The log return on equity, and the log price-dividend ratio at the end of the year."""
+    before, after = interpolated_log_price_dividend(solve(p), jnp.stack([intensity, next_intensity]))
+    return p["phi"] * growth + jnp.log1p(jnp.exp(after)) - before, after
+
+
+def _outcomes(
+    p: Values, intensity: Array, next_intensity: Array, disasters: Array, size_shock: Array, shocks: Any
+) -> dict[str, Array]:
+    """A year's data. ``size_shock`` is the sum of a unit exponential for each disaster."""
+    growth = p["mu"] + p["sigma"] * shocks[0] - disasters * p["v0"] - size_shock / p["xi"]
+    (market_return, ratio), rate = _priced_return(p, intensity, next_intensity, growth), risk_free_rate(p, intensity)
+    return {
+        "intensity": intensity,
+        "next_intensity": next_intensity,
+        "disasters": disasters,
+        "growth": growth,
+        "excess_return": market_return - rate + p["sigma_r"] * shocks[1],
+        "market_return": market_return,
+        "risk_free_rate": rate,
+        "log_price_dividend": ratio,
+        "log_discount_factor": log_discount_factor(p, intensity, next_intensity, growth),
+    }
+
+
+def _draw_intensities(law: Intensity, key: Array, years: int) -> Array:
+    """An exact path of ``years`` + 1 values, from variates that are all drawn before the loop.
+
+    A gamma of Poisson(m) shape is 0 if the first arrival E comes after m. Otherwise it is half a χ² on two degrees
+    of freedom with noncentrality 2(m − E).
+    """
+    gamma_key, arrival_key, normal_key = jax.random.split(key, 3)
+    gammas = jax.random.gamma(gamma_key, law.shape, (years + 1,))
+
+    def advance(intensity: Array, draws: tuple[Array, ...]) -> tuple[Array, Array]:
+        gamma, arrival, first, second = draws
+        left = law.persistence * intensity / law.scale - arrival
+        mixed = ((first + jnp.sqrt(2 * jnp.where(left > 0, left, 1))) ** 2 + second**2) / 2
+        return law.scale * (gamma + jnp.where(left > 0, mixed, 0)), intensity
+
+    draws = gammas[1:], jax.random.exponential(arrival_key, (years,)), *jax.random.normal(normal_key, (2, years))
+    last, path = lax.scan(advance, law.stationary_scale * gammas[0], draws)
+    return jnp.append(path, last)
+
+
+def _draw_disasters(key: Array, intensity: Array) -> tuple[Array, Array]:
+    """Each year's Poisson count, and the sum of a unit exponential for each disaster."""
+
+    def arrive(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        key, left, count, size = state
+        key, draw_key = jax.random.split(key)
+        wait, shock = jax.random.exponential(draw_key, (2, len(left)))
+        return key, left - wait, count + (left > wait), size + (left > wait) * shock
+
+    zeros = jnp.zeros_like(intensity)
+    start = key, lax.stop_gradient(intensity), zeros, zeros
+    *_, count, size = lax.while_loop(lambda state: jnp.any(state[1] > 0), arrive, start)
+    return jnp.where(jnp.isnan(intensity), jnp.nan, count), size
+
+
+@compiled_with_static(2)
+def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
+    intensity_key, disaster_key, normal_key = jax.random.split(key, 3)
+    path = _draw_intensities(Intensity.of(p), intensity_key, years)
+    disasters = _draw_disasters(disaster_key, path[:-1])
+    return _outcomes(p, path[:-1], path[1:], *disasters, jax.random.normal(normal_key, (2, years)))
+
+
+def _stationary_rule(law: Intensity) -> tuple[Array, Array]:
+    nodes, weights = gamma_rule(law.shape, _INTENSITY_NODES)
+    return law.stationary_scale * nodes, weights
+
+
+@compiled
+def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
+    """G and S are linear in the count of disasters and quadratic in their size, so one mean and variance suffice."""
+    law, (normals, normal_weights) = Intensity.of(p), normal_rule(3)
+    intensities, weights = _stationary_rule(law)
+    following, following_weights = jax.vmap(
+        lambda now: positive_rule(lambda orders: law.cumulant(orders, now), _NEXT_INTENSITY_NODES)
+    )(intensities)
+    # The axes are this year's intensity, next year's, whether any disaster strikes, and the normal shocks.
+    intensity, struck = intensities[:, None, None, None], np.arange(2)[:, None]
+    chance = -jnp.expm1(-intensity)
+    count = intensity / chance
+    weights = (weights[:, None] * following_weights)[..., None, None] * jnp.where(struck, chance, 1 - chance)
+    size = struck * (count + jnp.sqrt(count) * normals[2])
+    columns = jnp.broadcast_arrays(
+        weights * normal_weights, intensity, following[..., None, None], struck * count, size, *normals[:2]
+    )
+    weights, intensity, following, count, size, *shocks = map(jnp.ravel, columns)
+    return _outcomes(p, intensity, following, count, size, shocks), weights
+
+
+@compiled
+def _prices(p: Values) -> Prices:
+    solution, (intensities, weights) = solve(p), _stationary_rule(Intensity.of(p))
+    rate = risk_free_rate(p, p["lambda_bar"])
+    premium = weights @ log_expected_return(p, solution, intensities) - rate
+    return Prices(rate, premium, weights @ log_price_dividend(solution, intensities))
+
+
+def _surprises(p: Values, d: Values) -> tuple[Array, Array, Array]:
+    """Whether the year was normal, growth less its normal mean, and the surprise in the intensity."""
+    news = d["next_intensity"] - Intensity.of(p).cumulant(1, d["intensity"])
+    return jnp.asarray(d["disasters"] == 0, float), d["growth"] - p["mu"], news
+
+
+def _baseline(p: Values, d: Values) -> dict[str, Array]:
+    normal, growth, news = _surprises(p, d)
+    return {
+        "growth": normal * growth,
+        "growth_variance": normal * (growth**2 - p["sigma"] ** 2),
+        "intensity_mean": news,
+        "intensity_persistence": news * (d["intensity"] - p["lambda_bar"]),
+        "intensity_variance": news**2 - Intensity.of(p).cumulant(2, d["intensity"]),
+        "size": (1 - normal) * (-growth - d["disasters"] * (p["v0"] + 1 / p["xi"])),
+    }
+
+
+def _restrictions(p: Values, d: Values) -> dict[str, Array]:
+    normal, growth, news = _surprises(p, d)
+    market_return, _ = _priced_return(dict(p), d["intensity"], d["next_intensity"], d["growth"])
+    error = normal * (d["excess_return"] - market_return + risk_free_rate(p, d["intensity"]))
+    return {
+        "equity_premium": error,
+        "premium_slope": error * (d["intensity"] - p["lambda_bar"]),
+        "growth_loading": error * growth,
+        "intensity_loading": error * news,
+    }
+
+
+class TimeVaryingDisaster(Economy):
+    """Poisson disasters whose intensity is a square-root process, priced exactly, a year at a time.
+
+    The investor has Epstein-Zin utility with a unit elasticity of substitution.
+
+    Args:
+        preferences: Whether ``gamma`` is ``"nuisance"`` or ``"fixed"``.
+        mu, sigma: The mean and standard deviation of log consumption growth, disasters apart.
+        lambda_bar, kappa, sigma_lambda: The intensity's mean, rate of mean reversion and volatility.
+        xi, v0: Each disaster takes v off log growth, where v − ``v0`` is exponential with rate ``xi``.
+        gamma, discount_rate: Risk aversion and the rate of time preference.
+        phi: Dividends are consumption to this power.
+        sigma_r: The standard deviation of noise in the observed log return, which has no price.
+    """
+
+    defaults: ClassVar[Values] = _DEFAULTS
+    covariance: ClassVar[Covariance] = Robust()
+
+    preferences: str = eqx.field(static=True)
+
+    def __init__(self, *, preferences: str = "nuisance", **calibration: Any) -> None:
+        preference_roles(preferences, (), ())
+        self.preferences = preferences
+        super().__init__(**calibration)
+
+    def requirements(self) -> dict[str, Any]:
+        """A stationary intensity, no negative scale, and finite utility and prices."""
+        return dict(zip(_REQUIREMENTS, _conditions(self.params), strict=True))
+
+    @property
+    def model(self) -> Model:
+        """Six moments of consumption and the observed intensity, and four of the excess return in normal years."""
+        roles = preference_roles(self.preferences, ("gamma",), ("v0", "discount_rate", "phi", "sigma_r"))
+        return Model(baseline=_baseline, restrictions=_restrictions, **roles)
+
+    def prices(self) -> Prices:
+        """The mean risk-free rate, equity premium and log price-dividend ratio."""
+        return _prices(self.checked_params)
+
+    def simulate(self, key: Array, n: int) -> dict[str, Array]:
+        """``n`` years, each with the intensity at its start and at its end. ``log_price_dividend`` is at the end.
+
+        ``excess_return`` is observed with noise, and ``market_return`` is free of it.
+        """
+        return _simulate(self.checked_params, require_key(key), require_count("n", n, 1))
+
+    def quadrature(self) -> tuple[dict[str, Array], Array]:
+        """Gauss nodes over the stationary intensity and a year's shocks. They are made for ``model`` alone."""
+        return _quadrature(self.params)

@@ -1,0 +1,1 @@
+"""The finite-sample measures that the fragility is the limit of."""

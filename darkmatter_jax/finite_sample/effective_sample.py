@@ -1,0 +1,220 @@
+"""The effective sample size: how many more rows of fundamentals the restrictions are worth."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from darkmatter_jax.bayes.mode import Mode
+from darkmatter_jax.bayes.posterior import draw, pose_baseline, prepare
+from darkmatter_jax.bayes.priors import Jeffreys, LogPrior
+from darkmatter_jax.bayes.result import Posterior
+from darkmatter_jax.bayes.target import Target, over_same_rows
+from darkmatter_jax.covariance import HAC, Robust
+from darkmatter_jax.covariance.autoregression import Lags
+from darkmatter_jax.estimators.problem import Bounds, pose
+from darkmatter_jax.finite_sample.kl_divergence import Divergence, divergence, explain
+from darkmatter_jax.finite_sample.marginal import jackknife, linear_feature, marginal, require_continuous, trace_scalar
+from darkmatter_jax.finite_sample.mutual_information import Curve, information_curve
+from darkmatter_jax.inputs.checks import require, require_key, suggests_keywords
+from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.measure.feature import Feature
+from darkmatter_jax.measure.fragility import fragility
+from darkmatter_jax.measure.result import Fragility
+from darkmatter_jax.moments.functions import Function
+from darkmatter_jax.moments.model import Model, require_model
+from darkmatter_jax.report import Printable, Report, Table, failure, number
+from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
+
+_LARGEST_LOG_RATIO = 600.0
+
+
+class EffectiveSample(Printable):
+    """What the restrictions say about a feature, as an amount of baseline data.
+
+    Attributes:
+        kl: K, the divergence of the feature's full posterior from its baseline posterior.
+        extra: m*, the whole number of further rows whose mutual information with the feature is K.
+        ratio: ϱ_KL = (n + m*)/n.
+        kl_se, extra_se, ratio_se: Their Monte Carlo standard errors.
+        limit_kl, limit_ratio: What the large-sample theory gives for this sample.
+        rows: n, the rows that both likelihoods used.
+        fragility: The feature's Fisher fragility at the full posterior's mode.
+        baseline, full: The two posteriors. Under a transformation they keep only their draws and diagnostics.
+        status: ``Status.OK``, or why the numbers are NaN.
+    """
+
+    main_fields = ("kl", "kl_se", "extra", "ratio", "ratio_se", "limit_kl", "limit_ratio", "status")
+
+    kl: Array
+    extra: Array
+    ratio: Array
+    kl_se: Array
+    extra_se: Array
+    ratio_se: Array
+    limit_kl: Array
+    limit_ratio: Array
+    rows: Array
+    status: Array
+    fragility: Fragility
+    baseline: Posterior
+    full: Posterior
+
+    def to_dict(self) -> dict[str, Any]:
+        """The estimates, their errors and their limits, as plain numbers."""
+        return {name: getattr(self, name).tolist() for name in (*self.main_fields[:-1], "extra_se", "rows")}
+
+    def report(self) -> Report:
+        title = "Effective sample size"
+        if self.status != Status.OK:
+            return failure(title, self.status)
+        cells = [
+            ["divergence", self.kl, self.kl_se, self.limit_kl],
+            ["ratio", self.ratio, self.ratio_se, self.limit_ratio],
+            ["further rows", self.extra, self.extra_se, self.rows * (self.limit_ratio - 1)],
+        ]
+        meaning = (
+            f"For {'the feature' if self.fragility._of_feature else 'the worst direction'}, the restrictions are worth "
+            f"{number(self.extra)} more rows beside the sample's {int(self.rows):,}. Its fragility is "
+            f"{number(self.fragility.worst_case)}. The ratio exceeds that when the restrictions move the estimate far."
+        )
+        table = Table(["", "estimate", "Monte Carlo s.e.", "large-sample"], cells)
+        return Report(title, [table, meaning, *self.fragility._caution()])
+
+
+@compiled
+def _limit(measured: Fragility, feature: Function, targets: tuple[Target, ...], modes: tuple[Mode, ...]) -> Array:
+    """Theorem 2's value of K. Since direction · move = 1, the feature's slope along the move is √V_P."""
+    value, rho = targets[0].apply(feature, modes[0].point), measured.worst_case
+    is_theta = np.isin(targets[1].signature.free, targets[0].signature.free)
+    full_value, slope = jax.value_and_grad(targets[0].apply, 1)(feature, modes[1].point[is_theta])
+    return (jnp.log(rho) + 1 / rho - 1 + targets[0].rows * ((value - full_value) / (slope @ measured._move)) ** 2) / 2
+
+
+@compiled
+def _prior_factorises(targets: tuple[Target, ...], points: Array) -> Array:
+    """Whether the prior of θ is the same at the nuisance parameters' start as at their draws."""
+    is_theta = np.isin(targets[1].signature.free, targets[0].signature.free)
+    drawn = points[:, 0]
+    gaps = jax.vmap(targets[1].log_prior)(drawn) - jax.vmap(targets[0].log_prior)(drawn[:, is_theta])
+    swapped = jnp.where(is_theta, drawn[0], drawn)
+    others = jax.vmap(targets[1].log_prior)(swapped) - targets[0].log_prior(drawn[0, is_theta])
+    return jnp.all(jnp.abs(gaps - others) <= 1e-6 * (1 + jnp.abs(gaps)))
+
+
+@compiled
+def _solve(
+    found: Divergence, curve: Curve, limit_kl: Array, rows: Array, statuses: tuple[Array, ...]
+) -> dict[str, Array]:
+    """Solve M(m) = K by bisection in the log ratio."""
+    kl = found.value
+
+    def information(log_ratio: Array) -> Array:
+        return curve(rows * jnp.expm1(log_ratio))
+
+    def halve(step: Array, low: Array) -> Array:
+        middle = low + _LARGEST_LOG_RATIO * 0.5 ** (step + 1)
+        return jnp.where(information(middle) <= kl, middle, low)
+
+    log_ratio = lax.fori_loop(0, 50, halve, jnp.zeros(()))
+    extra = jnp.floor(rows * jnp.expm1(log_ratio))
+    variance = jackknife(found.over_full)[1] + jackknife(found.over_baseline - curve.replicates(extra))[1]
+    ratio_se = (1 + extra / rows) * jnp.sqrt(variance) / ((information(log_ratio + 0.1) - information(log_ratio)) / 0.1)
+    status = first_failure(
+        *((status != Status.OK, status) for status in (*statuses, found.status)),
+        (~jnp.isfinite(ratio_se), Status.INVALID_FEATURE),
+        (log_ratio > _LARGEST_LOG_RATIO - 1, Status.DISJOINT),
+    )
+    numbers = {"kl": kl, "extra": extra, "ratio": (rows + extra) / rows, "kl_se": found.se, "ratio_se": ratio_se}
+    numbers |= {"extra_se": rows * ratio_se, "limit_kl": limit_kl, "limit_ratio": jnp.exp(2 * limit_kl)}
+    return nan_unless(status == Status.OK, numbers) | {"rows": rows, "status": status}
+
+
+def fragility_at(
+    model: Model, target: Target, point: Array, data: Any, lags: Lags, feature: Feature | None
+) -> Fragility:
+    """The fragility at a point of the full model, with what the posterior holds fixed."""
+    layout, free = target.signature.layout, target.signature.free
+    nuisance = [layout.names[at] for at in layout.positions(model.nuisance) if at in free]
+    held = Model(
+        model.baseline, model.restrictions, nuisance, [name for at, name in enumerate(layout.names) if at not in free]
+    )
+    params = layout.structure(_arguments(target, point))
+    return fragility(held, params, data, Robust() if lags == 0 else HAC(), feature)
+
+
+@compiled
+def _arguments(target: Target, point: Array) -> list[Array]:
+    return target.problem.moments.arguments(point)
+
+
+@suggests_keywords
+def effective_sample(
+    model: Model,
+    start: Params,
+    data: Any,
+    *,
+    key: Array,
+    feature: Feature | None = None,
+    log_prior: LogPrior = None,
+    bounds: Bounds = None,
+    fixed: Any = None,
+    lags: Lags = "auto",
+    chains: int = 8,
+    draws: int = 1000,
+) -> EffectiveSample:
+    """How many further rows of baseline data would say as much about a feature as the restrictions do.
+
+    It samples both posteriors, so the other arguments are those of ``posterior``.
+
+    Args:
+        feature: A scalar function of the baseline's parameters. The default is the worst direction.
+        log_prior: The prior of both models, in which θ must be independent of the nuisance parameters.
+    """
+    require_model(model)
+    require(not isinstance(log_prior, Jeffreys), "Both models must share one prior, so give `log_prior` as a function.")
+    keys = jax.random.split(require_key(key), 3)
+    full, full_mode = prepare(*pose(model, start, data, bounds, fixed), log_prior, lags)
+    function = None if feature is None else trace_scalar(feature, full.signature)
+    measured = fragility_at(model, full, full_mode.point, data, lags, feature)
+    if function is None:
+        weights = dict(zip(measured.names, measured._direction, strict=True))
+        function = trace_scalar(linear_feature(full.signature, weights), full.signature)
+    baseline, baseline_mode = prepare(*pose_baseline(model, start, data, bounds, fixed), log_prior, lags)
+
+    filters, modes = over_same_rows(baseline.filter, full.filter), (baseline_mode, full_mode)
+    targets = tuple(
+        dataclasses.replace(each, filter=filter) for each, filter in zip((baseline, full), filters, strict=True)
+    )
+    posteriors = [
+        draw(target, mode, key, chains, draws) for target, mode, key in zip(targets, modes, keys, strict=False)
+    ]
+    continuity = require_continuous(targets[1], posteriors[1]._positions)
+    independent = True
+    if log_prior is not None and len(full_mode.point) > len(baseline_mode.point):
+        independent = _prior_factorises(targets, posteriors[1].flat_draws)
+        require(
+            independent,
+            "The prior ties θ to a nuisance parameter, so the baseline's is unclear. Make them independent.",
+        )
+
+    wide, narrow = (marginal(each, function, drawn._positions) for each, drawn in zip(targets, posteriors, strict=True))
+    found = divergence(narrow, wide, targets[0], function, posteriors[0]._positions)
+    curve = information_curve(targets[0], posteriors[0]._positions, wide, keys[2])
+    statuses = (
+        *(each.status for each in (*posteriors[::-1], measured)),
+        continuity,
+        jnp.where(independent, 0, Status.INVALID_INPUT),
+    )
+    numbers = _solve(found, curve, _limit(measured, function, targets, modes), posteriors[0].rows, statuses)
+    if is_traced(numbers):
+        # Without their densities, which hold the data, the posteriors are small enough to return from a sweep.
+        posteriors = [dataclasses.replace(each, _target=None, _positions=None) for each in posteriors]
+    result = EffectiveSample(**numbers, fragility=measured, baseline=posteriors[0], full=posteriors[1])
+    if has_failed(result):
+        raise explain(result, result.status)
+    return result

@@ -1,0 +1,1 @@
+"""Tests of moments, and the confidence sets that invert them."""

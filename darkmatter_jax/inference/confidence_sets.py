@@ -1,0 +1,137 @@
+"""Confidence sets that stay valid under weak identification, by testing every point of a grid."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from darkmatter_jax.covariance import HAC, Covariance
+from darkmatter_jax.covariance.base import require_covariance
+from darkmatter_jax.estimators.delta_method import Interval
+from darkmatter_jax.inference.moment_tests import explain_test, k_statistic, s_statistic
+from darkmatter_jax.inputs.arrays import as_real
+from darkmatter_jax.inputs.checks import require, require_choice, require_level, suggests_keywords
+from darkmatter_jax.inputs.size import require_entries
+from darkmatter_jax.moments.binding import BoundMoments, bind
+from darkmatter_jax.moments.model import Model, Moments
+from darkmatter_jax.report import Printable, Report, Table
+from darkmatter_jax.runtime.batching import map_lanes
+from darkmatter_jax.status import Status, is_traced
+
+_MOST_POINTS = 10**7
+
+
+class ConfidenceSet(Printable):
+    """The grid points that a test does not reject.
+
+    Attributes:
+        axes: The values along each axis of the grid, in the order of ``names``.
+        statistics, pvalues, status: The test at each point, with one axis for each name. NaN where it failed.
+        level: The nominal coverage.
+    """
+
+    axes: tuple[Array, ...]
+    statistics: Array
+    pvalues: Array
+    status: Array
+    level: Array
+    names: tuple[Any, ...] = eqx.field(static=True)
+    test: str = eqx.field(static=True)
+
+    @property
+    def accepted(self) -> Array:
+        """Which points are in the set."""
+        return self.pvalues >= 1 - self.level
+
+    def _shadow(self, axis: int) -> Array:
+        """Which values along one axis belong to some point of the set."""
+        return self.accepted.any(axis=tuple(other for other in range(len(self.axes)) if other != axis))
+
+    @property
+    def intervals(self) -> dict[Any, Interval]:
+        """The least and greatest accepted value of each parameter, or NaN if the set is empty. It may have gaps."""
+        kept = (jnp.where(self._shadow(index), axis, jnp.nan) for index, axis in enumerate(self.axes))
+        return {name: Interval(jnp.nanmin(at), jnp.nanmax(at)) for name, at in zip(self.names, kept, strict=True)}
+
+    def _scalar(self) -> Array:
+        return self.level
+
+    def report(self) -> Report:
+        title, rows = f"{100 * float(self.level):g}% confidence set from the {self.test} test", []
+        for index, (name, (low, high)) in enumerate(self.intervals.items()):
+            axis, shadow = np.asarray(self.axes[index]), np.asarray(self._shadow(index))
+            remarks = {
+                "reaches the grid's edge": low == axis.min() or high == axis.max(),
+                "has gaps": not shadow[(axis >= low) & (axis <= high)].all(),
+            }
+            rows.append([name, low, high, ", ".join(remark for remark, holds in remarks.items() if holds)])
+        count, untested = int(self.accepted.sum()), int(np.isnan(self.pvalues).sum())
+        note = f"{count:,} of {self.accepted.size:,} points are accepted."
+        note += f" At {untested:,} the test could not be computed." if untested else ""
+        if not count:
+            return Report(title, [f"{note} The data reject the model, or the grid is too coarse or too narrow."])
+        return Report(title, [Table(["parameter", "low", "high", ""], rows), note])
+
+
+def _s_at(shared: tuple[BoundMoments, Covariance], values: Array) -> tuple[Array, Array, Array]:
+    test = s_statistic(shared[0].at(values), shared[1])
+    return test.statistic, test.pvalue, test.status
+
+
+def _k_at(shared: tuple[BoundMoments, Covariance], values: Array) -> tuple[Array, Array, Array]:
+    test = k_statistic(shared[0].at(values), shared[1])
+    return test.statistic, test.pvalue, test.status
+
+
+_TESTS = {"s": _s_at, "k": _k_at}
+
+
+@suggests_keywords
+def confidence_set(
+    moments: Moments, grid: Any, data: Any, test: str = "s", covariance: Covariance = HAC(), *, level: Any = 0.95
+) -> ConfidenceSet:
+    """Invert the S or K test over a product grid, in one batched call.
+
+    Args:
+        moments: A moment function or a ``Model``.
+        grid: Every scalar parameter, as a dict or, for a flat array, a list. Each is an axis of values to try, or
+            one number if it is taken as known.
+        data: An array, a pytree of arrays, or a pandas or polars frame, oldest row first.
+        test: ``"s"`` or ``"k"``.
+        covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``.
+        level: The nominal coverage.
+    """
+    require_choice("test", test, _TESTS)
+    named = grid if isinstance(grid, Mapping) else dict(enumerate(grid))
+    named = {name: as_real(values, f"The grid of {name!r}") for name, values in named.items()}
+    for name, values in named.items():
+        require(values.ndim <= 1 and values.size > 0, f"The grid of {name!r} must be one number or a list of them.")
+    axes = {name: values for name, values in named.items() if values.ndim}
+    shape = tuple(map(len, axes.values()))
+    require(len(shape) > 0, "The grid has no axis. Give some parameter a list of values, or see dm.s_test.")
+    require(
+        math.prod(shape) <= _MOST_POINTS, f"The grid has {math.prod(shape):,} points; the most is {_MOST_POINTS:,}."
+    )
+    require_entries("The grid", (math.prod(shape), len(named)), "Use fewer points.")
+
+    xp = jnp if is_traced(list(named.values())) else np
+    spread = named | dict(zip(axes, xp.meshgrid(*axes.values(), indexing="ij"), strict=True))
+    points: Any = {name: xp.broadcast_to(values, shape).reshape(-1) for name, values in spread.items()}
+    points = points if isinstance(grid, Mapping) else xp.stack(list(points.values()), axis=1)
+    # The grid alone says which parameters are known, so a model's own roles are set aside.
+    function = moments.__call__ if isinstance(moments, Model) else moments
+    bound, sample = bind(function, points, data, batched=True, fixed=[name for name in named if name not in axes])
+    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names), sample.indexes)
+
+    results = map_lanes(_TESTS[test], (bound.at(None), covariance), bound.values, bound.signature.matrix_bytes)
+    statistics, pvalues, status = (result.reshape(shape) for result in results)
+    if not is_traced(results) and np.all(np.asarray(status) != Status.OK):
+        raise ValueError(explain_test(Status(int(results[2][0])), bound.at(bound.values[0]), sample, covariance))
+    level = jnp.asarray(require_level(level))
+    return ConfidenceSet(
+        tuple(map(jnp.asarray, axes.values())), statistics, pvalues, status, level, tuple(axes), test.upper()
+    )

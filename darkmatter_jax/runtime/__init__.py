@@ -1,0 +1,1 @@
+"""JAX machinery: tracing, compiling and batching. Nothing here knows any mathematics."""

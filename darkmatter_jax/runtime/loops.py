@@ -1,0 +1,59 @@
+"""Long loops that run on the host in a direct call, to use every core and show progress, and compile otherwise."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from darkmatter_jax.status import is_traced
+
+State = TypeVar("State")
+
+
+def repeat(unfinished: Callable[[State], Any], advance: Callable[[State], State], state: State, reads: Any) -> State:
+    """``lax.while_loop``, or a Python loop if neither the state nor what the body ``reads`` is traced."""
+    if is_traced(state, reads):
+        return lax.while_loop(unfinished, advance, state)
+    while unfinished(state):
+        state = advance(state)
+    return state
+
+
+def collect(
+    advance: Callable[[State, Any], tuple[State, Any]], state: State, count: int, reads: Any
+) -> tuple[State, Any]:
+    """``lax.scan`` over ``range(count)``, or a Python loop, as for ``repeat``."""
+    steps = np.arange(count)
+    if is_traced(state, reads):
+        return lax.scan(advance, state, steps)
+    outputs = []
+    for step in steps:
+        state, output = advance(state, step)
+        outputs.append(output)
+    return state, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
+
+
+def progress_bar(total: int, unit: str, *, done: int = 0, hidden: bool = False) -> Any:
+    """A bar that appears after a second, on a terminal or in a notebook, and leaves nothing behind."""
+    from tqdm import tqdm  # slow to import
+
+    disable = True if hidden else False if "ipykernel" in sys.modules else None
+    return tqdm(total=total, initial=done, unit=unit, unit_scale=True, delay=1, leave=False, disable=disable)
+
+
+@jax.custom_jvp
+def _refuse_derivative(values: Any) -> Any:
+    return values
+
+
+@_refuse_derivative.defjvp
+def _refuse_derivative_jvp(*_: Any) -> Any:
+    raise TypeError("A Monte Carlo estimate that accepts and rejects draws has no derivative. Use finite differences.")
+
+
+def without_derivative(inputs: State) -> State:
+    """The inputs of a sampler. Differentiating through them raises, since the answer would be wrong."""
+    return jax.tree.map(lambda leaf: _refuse_derivative(leaf) if is_traced(leaf) else leaf, inputs)
