@@ -1,9 +1,8 @@
 """Bind a moment function to its parameters and data, as one value that compiled code can take."""
 
-import copy
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -20,13 +19,10 @@ from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.moments.model import Model, Moments, as_blocks
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.pytrees import pytree, static
-from darkmatter_jax.runtime.recognition import recognise
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.status import is_traced, nan_unless
 
 _Description = tuple[tuple[str, ...], int, int]
-_MOST_RECALLED, _MOST_RECALLED_BYTES = 128, 2**18
-_RECALLED: dict[Hashable, tuple[Program, tuple[int, ...], _Description]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,33 +181,6 @@ def _trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple
     return program, described[-1]
 
 
-def _recall_or_trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple[Program, _Description]:
-    """Tracing is most of the time of a small problem, so it is skipped if the result is sure to be the same."""
-    functions: Any = moments
-    if type(functions) is Model:  # a subclass may call its parts in its own way
-        functions = functions.baseline, functions.restrictions
-    known = recognise(functions, layout.keys, sample.assemble([b"array %d" % at for at in range(len(sample.shapes))]))
-    if known is None:
-        return _trace(moments, layout, sample, free)
-    key = known, layout.shapes, tuple(sample.shapes), free
-    if (kept := _RECALLED.get(key)) is not None:
-        program, columns, described = kept
-        return Program(program.code, (*program.arrays, *map(sample.load, columns)), program.scalars), described
-
-    program, described = _trace(moments, layout, sample, free)
-    constants = program.arrays[: len(program.arrays) - len(sample.loaded)]
-    if not is_traced(constants) and sum(constant.nbytes for constant in constants) < _MOST_RECALLED_BYTES:
-        if len(_RECALLED) >= _MOST_RECALLED:
-            _RECALLED.clear()
-        # Copied, since the user may change in place an array that the function read.
-        _RECALLED[key] = (
-            Program(program.code, copy.deepcopy(constants), program.scalars),
-            tuple(sample.loaded),
-            described,
-        )
-    return program, described
-
-
 def bind(
     moments: Moments, params: Params, data: Any, *, batched: bool = False, fixed: Iterable[Any] = ()
 ) -> tuple[BoundMoments, Sample]:
@@ -228,7 +197,7 @@ def bind(
     free = tuple(sorted(set(range(len(layout.names))) - set(known)))
     require_size(free=len(free))
     sample = Sample(data)
-    program, described = _recall_or_trace(moments, layout, sample, len(free))
+    program, described = _trace(moments, layout, sample, len(free))
     signature = Signature(layout, free, (), *described).with_nuisance(nuisance)
     require_rows(signature.rows, len(signature.moment_names), least=len(signature.moment_names) + 1)
 
