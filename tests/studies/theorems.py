@@ -83,6 +83,4 @@ if __name__ == "__main__":
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     seconds = time.perf_counter() - began
-    print(
-        f"\n{replications:,} replications a cell in {seconds:.0f} s and {peak:.1f} GB, on {jax.devices()[0].device_kind}"
-    )
+    print(f"\n{replications:,} replications a cell in {seconds:.0f} s and {peak:.1f} GB")
