@@ -23,6 +23,7 @@ from darkmatter_jax.report import Printable
 from darkmatter_jax.runtime.batching import chunk_size
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.pytrees import content
+from darkmatter_jax.runtime.randomness import USE_THE_KEY, hold_same_numbers, reads_key
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.sweeps.grid import Grid
 
@@ -117,6 +118,21 @@ class Kernel:
             -(most_lanes or max(_CAPACITY_BYTES // max(self.lane_bytes, 8), 1)) // self.width
         )
         self._placed: dict[Any, Any] = {}
+
+    def require_random(self, again: "Kernel") -> None:
+        """Refuse a function whose replications would repeat some or all of their random numbers."""
+        point = list(self.grid.point(0).values())
+        if not reads_key(lambda key: self.program([jax.random.key_data(key), *point]), self.key):
+            raise ValueError(
+                f"The function's output does not depend on its key, so all replications would be equal. {USE_THE_KEY} "
+                "If nothing is random, leave `replications` at 1."
+            )
+        if not hold_same_numbers(self.program, again.program):
+            raise ValueError(
+                "The function reads numbers that change from call to call and do not come from its key, as NumPy's "
+                f"random numbers do. They would be the same in every replication. {USE_THE_KEY} Make any that should "
+                "stay the same outside the function."
+            )
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:

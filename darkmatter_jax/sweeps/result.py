@@ -53,8 +53,9 @@ class Sweep:
         columns, axes = {}, len(self.grid.shape) + 1
         for path, leaf in _named(tree):
             flat = np.reshape(np.asarray(leaf), (self.grid.cells, leaf.shape[axes - 1], -1))
-            columns |= dict(
-                zip(element_names(path or "value", leaf.shape[axes:]), np.moveaxis(flat, 2, 0), strict=True)
+            _joined(
+                columns,
+                dict(zip(element_names(path or "value", leaf.shape[axes:]), np.moveaxis(flat, 2, 0), strict=True)),
             )
         return columns
 

@@ -19,7 +19,7 @@ from darkmatter_jax.inputs.checks import (
 )
 from darkmatter_jax.runtime.loops import progress_bar
 from darkmatter_jax.status import is_traced
-from darkmatter_jax.sweeps.checkpoint import Checkpoint
+from darkmatter_jax.sweeps.checkpoint import Checkpoint, Task
 from darkmatter_jax.sweeps.grid import Grid, as_grid
 from darkmatter_jax.sweeps.kernel import Kernel
 from darkmatter_jax.sweeps.result import Sweep
@@ -110,12 +110,14 @@ def sweep(
     chunk_size = chunk_size and min(chunk_size, lanes)
     recipe = fn, cells, key, require_flag("common_random_numbers", common_random_numbers), chunk_size
     kernel = Kernel(*recipe)
+    if replications > 1:
+        kernel.require_random(Kernel(*recipe))
     arrays = _allocate(kernel.outputs, lanes)
     require(
         max(cells.cells, replications) <= _MOST, f"A sweep can have at most {_MOST:,} cells and as many replications."
     )
 
-    store, stamp, gaps = None if checkpoint is None else Checkpoint(checkpoint), "", [(0, lanes)]
+    store, gaps = None if checkpoint is None else Checkpoint(checkpoint), [(0, lanes)]
     if store is not None:
         require(
             not kernel.program.code.calls_python,
@@ -123,9 +125,9 @@ def sweep(
             "in JAX, or drop `checkpoint`.",
         )
         described = [{"shape": shape, "dtype": dtype.name} for shape, dtype in kernel.outputs]
-        description = {"grid": cells.to_dict(), "arrays": described, "values": kernel.layout}
-        stamp = store.claim(kernel.identity, description, replications)
-        gaps = _fill(arrays, store.tasks(stamp, len(arrays)))
+        description = {"version": 1, "grid": cells.to_dict(), "arrays": described, "values": kernel.layout}
+        store.claim(kernel.identity, description, replications)
+        gaps = _fill(arrays, store.tasks())
 
     with (
         workers(kernel, executor, recipe) as pool,
@@ -134,7 +136,7 @@ def sweep(
     ):
         for start, stop, outputs in tasks:
             if store is not None:
-                store.save(stamp, start, stop, outputs)
+                store.save(Task(start, stop, outputs))
             for array, output in zip(arrays, outputs, strict=True):
                 array[start:stop] = output
             bar.update(stop - start)
@@ -147,14 +149,10 @@ def load_sweep(checkpoint: str | os.PathLike[str]) -> Sweep:
     Result objects come back as dicts of their main fields. To get the objects, repeat the call to ``sweep``.
     """
     store = Checkpoint(checkpoint)
-    if (manifest := store.manifest()) is None:
-        raise ValueError(f"There is no checkpoint in {store.folder}. Check the path, or repeat the call that made it.")
-    grid, count = Grid.from_dict(manifest["grid"]), len(manifest["arrays"])
-    reached = 0
-    for start, stop, _ in store.tasks(manifest["stamp"], count):
-        reached = max(reached, stop) if start <= reached else reached
-    finished = [replications for replications in store.requested() if replications * grid.cells <= reached]
-    require(bool(finished), f"The sweep in the checkpoint {store.folder} is unfinished. Repeat its call to resume it.")
-    arrays = _allocate([(array["shape"], array["dtype"]) for array in manifest["arrays"]], max(finished) * grid.cells)
-    _fill(arrays, store.tasks(manifest["stamp"], count))
-    return _result(arrays, manifest["values"], None, grid, max(finished))
+    store.open()
+    manifest = store.manifest
+    grid = Grid.from_dict(manifest["grid"])
+    replications = store.finished_replications(grid.cells)
+    arrays = _allocate([(array["shape"], array["dtype"]) for array in manifest["arrays"]], replications * grid.cells)
+    _fill(arrays, store.tasks())
+    return _result(arrays, manifest["values"], None, grid, replications)

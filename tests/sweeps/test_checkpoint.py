@@ -143,4 +143,49 @@ def test_a_file_of_the_user_s_is_never_replaced(tmp_path):
 
 def test_a_function_that_cannot_be_identified_gets_no_checkpoint(tmp_path):
     with pytest.raises(ValueError, match="calls back into Python"):
-        run(tmp_path, lambda key, p: jax.pure_callback(np.sqrt, p["scale"], p["scale"], vmap_method="sequential"))
+        run(
+            tmp_path,
+            lambda key, p: jax.pure_callback(np.sqrt, p["scale"], jax.random.uniform(key), vmap_method="sequential"),
+        )
+
+
+@pytest.fixture(params=["version 1", "new"])
+def finished(request, tmp_path):
+    """A folder with a finished sweep, and its frame."""
+    if request.param == "new":
+        return tmp_path, run(tmp_path).to_frame()
+    folder = shutil.copytree(Path(__file__).parent / "checkpoint_v1", tmp_path / "copy")
+    return folder, dm.load_sweep(folder).to_frame()
+
+
+def test_a_lost_marker_loses_nothing(finished):
+    folder, frame = finished
+    next(folder.glob("replications-*")).unlink()
+    assert dm.load_sweep(folder).to_frame().equals(frame)
+    max(folder.glob("lanes-*")).unlink()
+    with pytest.raises(ValueError, match="unfinished"):
+        dm.load_sweep(folder)
+
+
+def test_an_altered_grid_is_noticed(finished):
+    path = finished[0] / "sweep.json"
+    path.write_text(path.read_text().replace("[1.0, 2.0]", "[1.0, 3.0]"))
+    with pytest.raises(ValueError, match="altered"):
+        dm.load_sweep(path.parent)
+
+
+def test_the_same_call_mends_an_altered_manifest(tmp_path, computed):
+    expected = run(tmp_path).to_frame()
+    path = tmp_path / "sweep.json"
+    path.write_text(path.read_text().replace('"x"', '"y"'))
+    with pytest.raises(ValueError, match="altered"):
+        dm.load_sweep(tmp_path)
+    computed.clear()
+    run(tmp_path)
+    assert not computed
+    assert dm.load_sweep(tmp_path).to_frame().equals(expected)
+
+
+def test_a_disk_without_hard_links_will_do(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.link")
+    assert_array_equal(run(tmp_path).values["x"], dm.load_sweep(tmp_path).values["x"])

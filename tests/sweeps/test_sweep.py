@@ -49,10 +49,42 @@ def test_a_table_of_points(table):
 
 def test_the_frame_is_tidy_and_loses_no_column():
     frame = run(
-        lambda key, p: {"scale": -p["scale"], "pair": jnp.array([1, 2])[p["location"].astype(int) // 200] * jnp.ones(2)}
+        lambda key, p: {
+            "scale": -p["scale"],
+            "pair": jnp.array([1, 2])[p["location"].astype(int) // 200] * jnp.ones(2),
+        },
+        replications=1,
     ).to_frame()
     assert list(frame) == ["scale", "location", "replication", "scale_", "pair[0]", "pair[1]"]
-    assert frame.iloc[-1].tolist() == [10, 200, 19, -10, 2, 2]
+    assert frame.iloc[-1].tolist() == [10, 200, 0, -10, 2, 2]
+
+
+def test_outputs_whose_names_collide_keep_their_columns():
+    def outputs(key, point):
+        return {"a.b": 1.0, "a": {"b": 2.0}, "x": jnp.array([3.0]), "x[0]": 4.0}
+
+    frame = run(outputs, {"cell": [0]}, replications=1).to_frame()
+    assert frame.iloc[0, 2:].to_dict() == {"a.b": 1, "a.b_": 2, "x[0]": 3, "x[0]_": 4}
+
+
+@pytest.mark.parametrize(
+    "study",
+    [
+        lambda key, rng: rng.normal(size=9).mean(),
+        lambda key, rng: jax.random.normal(KEY),
+        lambda key, rng: jax.jit(lambda key, x: 2 * x)(key, 1.0),
+        lambda key, rng: rng.normal(size=9) @ jax.random.normal(key, (9,)),
+        lambda key, rng: rng.normal() * jax.random.normal(key),
+    ],
+)
+def test_replications_that_would_repeat_their_random_numbers_are_refused(study, rng):
+    with pytest.raises(ValueError, match="its key"):
+        run(lambda key, point: study(key, rng))
+
+
+def test_a_design_with_a_seed_of_its_own_is_no_repetition():
+    found = run(lambda key, p: np.random.default_rng(0).normal() * jax.random.normal(key))
+    assert len(np.unique(found.values)) == found.values.size
 
 
 def test_a_study_with_a_loop_of_its_own_compiles_once(no_compilation):
@@ -75,7 +107,7 @@ def test_a_changed_value_is_seen_without_compiling(no_compilation):
     outside = {"shift": 1.0}
 
     def shifted(key, point):
-        return point["scale"] + outside["shift"]
+        return point["scale"] + outside["shift"] + 0 * jax.random.normal(key)
 
     run(shifted)
     outside["shift"] = 5.0
@@ -145,7 +177,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
     for stream, shown in ((io.StringIO(), False), (Terminal(), True)):
         monkeypatch.setattr(sys, "stderr", stream)
         with ThreadPoolExecutor(1) as pool:
-            run(slow, {"a": [1.0]}, replications=4, chunk_size=1, executor=pool)
+            run(slow, {"a": [1.0, 2.0, 3.0, 4.0]}, replications=1, chunk_size=1, executor=pool)
         assert ("run/s" in stream.getvalue()) == shown
 
 
