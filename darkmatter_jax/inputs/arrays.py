@@ -16,6 +16,28 @@ def is_frame(value: Any) -> bool:
     return hasattr(type(value), "columns") and hasattr(type(value), "dtypes")
 
 
+def in_memory(value: Any, what: str) -> Any:
+    """An Arrow table as a frame, an Arrow column as an array, and anything else as it is. Lazy frames are refused."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value
+    if hasattr(kind, "collect_schema") and not hasattr(kind, "shape"):
+        raise TypeError(f"{what} is a lazy polars frame. Call .collect() on it first.")
+    if hasattr(kind, "__dask_graph__") and hasattr(kind, "loc"):
+        raise TypeError(f"{what} is a lazy Dask {kind.__name__}. Call .compute() on it first.")
+    if kind.__module__.startswith("pyarrow") and hasattr(kind, "to_pandas"):
+        return value.to_pandas() if hasattr(kind, "column_names") else np.asarray(value)
+    return value
+
+
+def frame_column(frame: Any, name: Any) -> Any:
+    """The one column of a frame that has this name."""
+    column = frame[name]
+    if is_frame(column):
+        raise ValueError(f"Column {name!r} appears more than once in the frame. Rename or drop the copies.")
+    return column
+
+
 def row_labels(value: Any) -> Any:
     """The index of a pandas object, or None."""
     return value.index if hasattr(type(value), "iloc") else None
@@ -41,8 +63,9 @@ def _from_objects(values: np.ndarray, what: str, labels: Any) -> np.ndarray:
 
 def as_real(value: Any, what: str) -> Any:
     """A float64 array in which missing values are NaN. ``what`` names the value in an error."""
+    value = in_memory(value, what)
     if is_frame(value):
-        return np.column_stack([as_real(value[name], f"Column {name!r}") for name in value.columns])
+        return np.column_stack([as_real(frame_column(value, name), f"Column {name!r}") for name in value.columns])
     if isinstance(value, jax.Array) or (isinstance(value, list | tuple) and is_traced(value)):
         array = value if isinstance(value, jax.Array) else jnp.asarray(value)
         if jnp.iscomplexobj(array):

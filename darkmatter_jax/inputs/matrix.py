@@ -7,9 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from darkmatter_jax.inputs.arrays import as_real, describe_row, first_bad_entry, is_frame, require_one_index, row_labels
+from darkmatter_jax.inputs.arrays import (
+    as_real,
+    describe_row,
+    first_bad_entry,
+    in_memory,
+    is_frame,
+    require_one_index,
+    row_labels,
+)
 from darkmatter_jax.inputs.checks import require_64_bit
-from darkmatter_jax.inputs.dates import require_time_order
+from darkmatter_jax.inputs.data import Sample
+from darkmatter_jax.inputs.markers import marked_columns, marker_error
 from darkmatter_jax.inputs.parameters import element_names
 from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.status import is_traced
@@ -22,9 +31,7 @@ def _require_small_enough(g: Any) -> None:
     require_size(rows=rows, moments=sum(math.prod(shape[1:]) for shape in shapes))
 
 
-def as_matrix(g: Any) -> tuple[Any, tuple[str, ...]]:
-    """An array, a frame or a dict of columns as a float64 array of shape (..., n, k), with the columns' names."""
-    require_64_bit()
+def _convert(g: Any) -> tuple[Any, tuple[str, ...]]:
     # Before conversion, which can copy, and again after it, since a list has no shape until then.
     _require_small_enough(g)
     if isinstance(g, Mapping):
@@ -44,11 +51,28 @@ def as_matrix(g: Any) -> tuple[Any, tuple[str, ...]]:
     return matrix, tuple(map(str, g.columns)) if is_frame(g) else tuple(element_names("moments", matrix.shape[-1:]))
 
 
+def as_matrix(g: Any, *, ordered: bool = False) -> tuple[Any, tuple[str, ...]]:
+    """An array, a frame or a dict of columns as a float64 array of shape (..., n, k), with the columns' names.
+
+    One matrix is checked for markers and copied rows. A batch comes from a simulation, and is spared the cost.
+    """
+    require_64_bit()
+    g = in_memory(g, "The moment matrix")
+    matrix, names = _convert(g)
+    if matrix.ndim != 2:
+        return matrix, names
+    if isinstance(g, Mapping) or is_frame(g) or row_labels(g) is not None:
+        Sample(g, ordered=ordered)  # checks the dates
+    if not is_traced(matrix):
+        for (column,), rows in marked_columns(np.asarray(matrix)).items():
+            where = describe_row(rows[0], next(iter(indexes_of(g)), None))
+            raise marker_error(f"Column {names[column]!r}", np.asarray(matrix)[:, column], rows, where)
+    return matrix, names
+
+
 def as_series(g: Any) -> tuple[Any, tuple[str, ...]]:
     """As ``as_matrix``, for one matrix whose rows are in time order."""
-    for part in g.values() if isinstance(g, Mapping) else [g]:
-        require_time_order(part)
-    matrix, names = as_matrix(g)
+    matrix, names = as_matrix(g, ordered=True)
     if matrix.ndim != 2:
         raise ValueError(f"The moment matrix has shape {matrix.shape}, not (n, k). Use jax.vmap for a batch.")
     return matrix, names
