@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from darkmatter_jax.covariance.kernels import Kernel, padded_length
+from darkmatter_jax.covariance.sample import Sample
 
 
 def ratio_or_zero(numerator: Array, denominator: Array) -> Array:
@@ -27,10 +28,14 @@ def _from_alpha(alpha: Array, rows: Array | int, kernel: Kernel) -> Array:
     return kernel.scale * jnp.maximum(alpha * rows, 1e-100) ** (1 / (2 * kernel.order + 1))
 
 
-def andrews(series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel) -> Array:
+def andrews(
+    series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel, sample: Sample | None = None
+) -> Array:
     """Andrews' (1991) plug-in, from an AR(1) with an intercept for each row of a (k, n) series."""
-    pairs = series.shape[1] - 1 - skipped
-    first, last = jnp.where(skipped, series[:, 1], series[:, 0]), series[:, -1]
+    sample = sample or Sample(series.shape[1])
+    pairs = sample.count - 1 - skipped
+    first = jnp.where(skipped, series[:, sample.first + 1], series[:, sample.first])
+    last = series[:, sample.last]
     total, squares = series.sum(axis=1), jnp.sum(series**2, axis=1)
     past, present = total - last, total - first
     past_squares = squares - last**2 - past**2 / pairs
@@ -48,19 +53,23 @@ def andrews(series: Array, column_weights: Array | None, skipped: Array | int, k
     return _from_alpha(ratio_or_zero(level @ curvature, level.sum()), pairs + 1, kernel)
 
 
-def newey_west(series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel) -> Array:
+def newey_west(
+    series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel, sample: Sample
+) -> Array:
     """Newey and West's (1994) plug-in, from the first autocovariances of a weighted sum of the series."""
     rows = series.shape[1]
     if column_weights is None:
         squares = jnp.sum(series**2, axis=1)
         column_weights = jnp.where(squares > 0, squares, 1) ** -0.5
-    plain, filtered = (math.floor(constant * (rows / 100) ** kernel.pilot_rate) for constant in (4, 3))
-    length, lags = padded_length(rows + plain + 1), jnp.arange(plain + 1)
+    most = math.floor(4 * (rows / 100) ** kernel.pilot_rate)
+    pilot = jnp.where(skipped, 3, 4) * (sample.span / 100) ** kernel.pilot_rate
+    length = padded_length(rows + most + 1)
+    lags = jnp.arange(most + 1)
     spectrum = jnp.fft.rfft(column_weights @ series, length)
-    autocovariances = jnp.fft.irfft(spectrum.real**2 + spectrum.imag**2, length)[: plain + 1]
-    autocovariances = jnp.where(lags <= jnp.where(skipped, filtered, plain), autocovariances, 0)
+    autocovariances = jnp.fft.irfft(spectrum.real**2 + spectrum.imag**2, length)[: most + 1]
+    autocovariances = jnp.where(lags <= pilot, autocovariances, 0)
     level = 2 * autocovariances.sum() - autocovariances[0]
-    return _from_alpha(ratio_or_zero(2 * lags**kernel.order @ autocovariances, level) ** 2, rows, kernel)
+    return _from_alpha(ratio_or_zero(2 * lags**kernel.order @ autocovariances, level) ** 2, sample.count, kernel)
 
 
 RULES = {"andrews": andrews, "newey-west": newey_west}

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from darkmatter_jax.covariance.sample import Sample
 from darkmatter_jax.inputs.checks import dependent_columns, listing, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
 from darkmatter_jax.report import Printable, Report, Table, failure, number
+from darkmatter_jax.shapes import RowWeights, Series
 from darkmatter_jax.status import Status, first_failure, nan_unless
 
 PREWHITENING = ("no", "diagonal", "full")
@@ -27,6 +29,7 @@ class LongRunCovariance(Printable):
         bandwidth: The kernel's bandwidth, or 0 without a kernel.
         df: The estimate's equivalent degrees of freedom ν, which p-values allow for.
         prewhitening: The VAR(1) filter that was used: 0 for none, 1 for a diagonal one, 2 for a full one.
+        filter: That filter's matrix A, of shape (k, k).
         flat_band: If a slow component widened the bandwidth, how many of the lowest frequencies looked flat; else 0.
         capped: Whether the filter's largest root was cut back to 1 − 1/n.
         definite: Whether the columns are linearly independent, so that S can be inverted.
@@ -38,6 +41,7 @@ class LongRunCovariance(Printable):
     bandwidth: Array
     df: Array
     prewhitening: Array
+    filter: Array
     flat_band: Array
     capped: Array
     definite: Array
@@ -55,6 +59,7 @@ class LongRunCovariance(Printable):
         *,
         bandwidth: Any = 0.0,
         prewhitening: Any = 0,
+        filter: Array | None = None,
         flat_band: Any = 0,
         capped: Any = False,
         definite: Any = True,
@@ -75,6 +80,7 @@ class LongRunCovariance(Printable):
             bandwidth=jnp.asarray(bandwidth, float),
             df=jnp.asarray(df, float),
             prewhitening=jnp.asarray(prewhitening, jnp.int32),
+            filter=jnp.zeros_like(matrix) if filter is None else filter,
             flat_band=jnp.asarray(flat_band, jnp.int32),
             capped=jnp.asarray(capped),
             definite=definite & is_definite(matrix, whitener(matrix)),
@@ -120,8 +126,12 @@ class Covariance(eqx.Module):
     center: eqx.AbstractVar[bool]
 
     @abc.abstractmethod
-    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
-        """The estimate for a (k, n) series, inside compiled code."""
+    def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
+        """The estimate for a (k, n) series, inside compiled code.
+
+        ``weights`` says how many times each row counts. Zeros and ones that mark a window give the estimate on that
+        slice alone, and the derivative in a weight at 1 is that row's influence.
+        """
 
     def check_shape(self, rows: int, columns: int) -> None:
         """Refuse a series that these options do not fit."""
@@ -137,6 +147,10 @@ class Covariance(eqx.Module):
         """This estimator with the choices that it made for an estimate, so that it is smooth in the series."""
         return self
 
+    def for_influences(self) -> "Covariance":
+        """This estimator for a series with other columns, such as the rows' influences on an estimate."""
+        return self
+
     def quadratic_for(self, series: Array) -> "Covariance":
         """The nearest estimator that is a fixed quadratic form, tuned to a (1, n) series."""
         return self
@@ -145,13 +159,14 @@ class Covariance(eqx.Module):
         """Why the estimate for this (n, k) matrix cannot be inverted."""
         return explain_redundant(matrix - matrix[0] if self.center else matrix, names, center=self.center)
 
-    def deviations(self, series: Array, weights: Array | None = None) -> Array:
-        """The series less its mean, or its mean under these probabilities, if this estimator centres."""
+    def deviations(self, series: Series, weights: RowWeights | None = None) -> Series:
+        """The series less its weighted mean, if this estimator centres, and zero in the rows that have no weight."""
+        sample = Sample(series.shape[1], weights)
         if not self.center:
-            return series
+            return sample.masked(series)
         # Shifting first makes a constant column exactly zero, not rounding error that would pass for data.
-        shifted = series - series[:, :1]
-        return shifted - (shifted.mean(axis=1) if weights is None else shifted @ weights)[:, None]
+        shifted = sample.masked(series - series[:, sample.first, None])
+        return sample.masked(shifted - sample.mean(shifted)[:, None])
 
     @property
     def centring(self) -> str:
@@ -200,7 +215,10 @@ class Robust(Covariance):
     def __init__(self, center: bool = True) -> None:
         self.center = require_flag("center", center)
 
-    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
-        deviations, rows = self.deviations(series), series.shape[1]
+    def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
+        sample = Sample(series.shape[1], weights)
+        deviations = self.deviations(series, weights)
         method = f"robust (uncorrelated rows), {self.centring}"
-        return LongRunCovariance.of(deviations @ deviations.T / rows, method, names, df=rows - 1)
+        return LongRunCovariance.of(
+            sample.weighted(deviations) @ deviations.T / sample.count, method, names, df=sample.count - 1
+        )

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
+from darkmatter_jax.covariance.sample import Sample
 from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import require_flag, suggests_keywords
+from darkmatter_jax.shapes import RowWeights, Series
 from darkmatter_jax.status import is_traced
 
 
@@ -103,8 +105,10 @@ class Clustered(Covariance):
         """The sums of a (k, n) series by cluster. Zeros fill it to (k, n), so that no shape depends on the labels."""
         return jax.ops.segment_sum(series.T, self.codes, num_segments=len(self.codes)).T
 
-    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
-        sums = self.sums(self.deviations(series))
+    def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
+        sample = Sample(series.shape[1], weights)
+        sums = self.sums(sample.scaled(self.deviations(series, weights)))
+        clusters = self.count if weights is None else jnp.count_nonzero(self.sums(weights[None]))
         method = f"clustered ({{clusters:.0f}} clusters), {self.centring}"
-        valid = (jnp.min(self.codes) >= 0) & (self.count > 1)
-        return LongRunCovariance.of(sums @ sums.T / series.shape[1], method, names, df=self.count - 1, valid=valid)
+        valid = (jnp.min(sample.masked(self.codes)) >= 0) & (clusters > 1)
+        return LongRunCovariance.of(sums @ sums.T / sample.count, method, names, df=clusters - 1, valid=valid)

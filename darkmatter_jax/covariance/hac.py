@@ -7,16 +7,18 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import RULES
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
 from darkmatter_jax.covariance.kernels import KERNELS, MOST_DIRECT_LAGS, by_lags, by_transform
-from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter
+from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter, refit_filter
+from darkmatter_jax.covariance.sample import Sample
 from darkmatter_jax.covariance.slow_components import flat_band, widen
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
-from darkmatter_jax.status import is_traced
+from darkmatter_jax.shapes import RowWeights, Series
+from darkmatter_jax.status import Status, is_traced
 
 _FEWEST_ROWS_FOR_A_RULE = 5
 
@@ -53,6 +55,7 @@ class HAC(Covariance):
     column_weights: Any
     _direct_lags: int | None = eqx.field(static=True, default=None, repr=False)
     _choices: Any = eqx.field(default=None, repr=False)
+    _held: LongRunCovariance | None = eqx.field(default=None, repr=False)
 
     @suggests_keywords
     def __init__(
@@ -95,11 +98,13 @@ class HAC(Covariance):
             require(self.rule is not None, "`column_weights` only affect an automatic bandwidth. Drop one of the two.")
             require(_are_weights(self.column_weights), "`column_weights` must be finite, not negative, and not all 0.")
 
+    def _fewest_rows(self, columns: int) -> int:
+        return max(_FEWEST_ROWS_FOR_A_RULE if self.rule else 2, 2 * columns + 1 if self.prewhiten is True else 0)
+
     def check_shape(self, rows: int, columns: int) -> None:
         if self.column_weights is not None and self.column_weights.shape != (columns,):
             raise ValueError(f"`column_weights` has shape {self.column_weights.shape}. Give one for each of {columns}.")
-        least = max(_FEWEST_ROWS_FOR_A_RULE if self.rule else 2, 2 * columns + 1 if self.prewhiten is True else 0)
-        if rows < least:
+        if rows < (least := self._fewest_rows(columns)):
             raise ValueError(
                 f"{rows} rows are too few to fit this HAC estimator to {columns} moments; it needs {least}. Use more "
                 "data, a fixed bandwidth with prewhiten=False, or dm.Robust()."
@@ -116,69 +121,81 @@ class HAC(Covariance):
         return self._with(_choices=choices)
 
     def held_at(self, estimate: LongRunCovariance) -> "HAC":
-        return self._with(
-            rule=None,
-            bandwidth=estimate.bandwidth,
-            column_weights=None,
-            _choices=estimate.choices,
-            _direct_lags=self._direct_lags if self.rule is None else None,
-        )
+        return self._with(_held=estimate, _choices=None)
 
-    def quadratic_for(self, series: Array) -> "HAC":
-        plain = self._with(prewhiten=False, column_weights=None)
+    def for_influences(self) -> "HAC":
+        return self._with(column_weights=None, _choices=None, _held=None)
+
+    def quadratic_for(self, series: Series) -> "HAC":
+        plain = self.for_influences()._with(prewhiten=False)
         if self.prewhiten:
             # A bandwidth meant for prewhitened residuals would be too short.
             plain = plain._with(rule=self.rule or "andrews")
         return plain.held_at(plain.estimate(series, ()))
 
-    def filtered(self, series: Array) -> tuple[Filter, Array]:
+    def filtered(self, series: Series, weights: RowWeights | None = None) -> tuple[Filter, Array]:
         """The filter fitted to the standardised deviations of a (k, n) series, and the scale of each column."""
-        deviations, scales = self.deviations(series), jnp.ones(len(series))
+        size, rows = series.shape
+        sample = Sample(rows, weights)
+        deviations = self.deviations(series, weights)
+        scales = jnp.ones(size)
         if self.prewhiten or self.rule:
-            squares = jnp.mean(deviations**2, axis=1)
+            # No result depends on the scales, so no derivative need pass through them.
+            squares = lax.stop_gradient(sample.mean(deviations**2))
             scales = jnp.sqrt(jnp.where(squares > 0, squares, 1))
         standard = deviations / scales[:, None]
-        if self.prewhiten:
-            return fit_filter(
-                standard, choose=self.prewhiten == "bic", chosen=None if self._choices is None else self._choices[0]
-            ), scales
-        size = len(series)
-        return Filter(jnp.zeros((size, size)), standard, jnp.int32(NONE), jnp.array(False), jnp.array(True)), scales
+        if not self.prewhiten:
+            nothing = jnp.zeros((size, size))
+            return Filter(nothing, sample.scaled(standard), jnp.int32(NONE), jnp.array(False), jnp.array(True)), scales
+        if (held := self._held) is not None:
+            matrix = held.filter * scales / scales[:, None]
+            earlier = Filter(matrix, standard, held.prewhitening, held.capped, held.definite)
+            return refit_filter(standard, sample, earlier), scales
+        chosen = None if self._choices is None else self._choices[0]
+        return fit_filter(standard, sample, choose=self.prewhiten == "bic", chosen=chosen), scales
 
-    def estimate(self, series: Array, names: tuple[str, ...]) -> LongRunCovariance:
-        (size, rows), kernel = series.shape, KERNELS[self.kernel]
-        fitted, scales = self.filtered(series)
-        residuals = fitted.residuals
+    def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
+        size, rows = series.shape
+        sample = Sample(rows, weights)
+        kernel = KERNELS[self.kernel]
+        fitted, scales = self.filtered(series, weights)
+        residuals = fitted.recoloured() if self.prewhiten else fitted.residuals
 
-        if self.rule is None:
-            bandwidth, valid = self.bandwidth, _is_bandwidth(self.bandwidth)
-        else:
-            columns = residuals if self.column_weights is None else residuals * scales[:, None]
-            bandwidth = RULES[self.rule](columns, self.column_weights, jnp.int32(fitted.form != NONE), kernel)
-            valid = self.column_weights is None or _are_weights(self.column_weights)
-
-        if self.prewhiten:
-            residuals = fitted.recoloured()
         band = 0
-        if self.prewhiten == "bic" and self.rule is not None:
-            band = flat_band(residuals, bandwidth)
-            band = band if self._choices is None else jnp.where(self._choices[1] < 0, band, self._choices[1])
-            bandwidth = widen(bandwidth, band, size, rows)
-        lags = self._direct_lags if self.rule is None else None
-        weights = kernel.weight(jnp.arange(rows if lags is None else min(lags + 1, rows)) / bandwidth)
-        total = (by_transform if lags is None else by_lags)(residuals, weights)
-        valid &= lags is None or bandwidth <= lags + 1
+        if self._held is not None:
+            bandwidth = self._held.bandwidth
+            band = self._held.flat_band
+            valid = self._held.status != Status.INVALID_INPUT
+        elif self.rule is None:
+            bandwidth = self.bandwidth
+            valid = _is_bandwidth(bandwidth)
+        else:
+            columns = fitted.residuals if self.column_weights is None else fitted.residuals * scales[:, None]
+            bandwidth = RULES[self.rule](columns, self.column_weights, jnp.int32(fitted.form != NONE), kernel, sample)
+            valid = self.column_weights is None or _are_weights(self.column_weights)
+            if self.prewhiten == "bic":
+                band = flat_band(residuals, bandwidth, sample)
+                band = band if self._choices is None else jnp.where(self._choices[1] < 0, band, self._choices[1])
+                bandwidth = widen(bandwidth, band, size, sample.span)
+
+        most = self._direct_lags if self.rule is None else None
+        lags = jnp.arange(rows if most is None else min(most + 1, rows))
+        window = kernel.weight(lags / bandwidth)
+        window = window if weights is None else jnp.where(lags < sample.span, window, 0)
+        total = (by_transform if most is None else by_lags)(residuals, window)
+        valid &= most is None or bandwidth <= most + 1
         return LongRunCovariance.of(
-            total * jnp.outer(scales, scales) / rows,
+            total * jnp.outer(scales, scales) / sample.count,
             self._method,
             names,
-            df=rows / (2 * weights @ weights - 1),
+            df=sample.count / (2 * window @ window - 1),
             bandwidth=bandwidth,
             prewhitening=fitted.form,
+            filter=fitted.matrix * scales[:, None] / scales,
             flat_band=band,
             capped=fitted.capped,
             definite=fitted.definite,
-            valid=valid,
+            valid=valid & (weights is None or sample.span >= self._fewest_rows(size)),
             fitted=self.prewhiten == "bic" or fitted.definite | ~jnp.isfinite(series).all(),
         )
 

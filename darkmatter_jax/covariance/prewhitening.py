@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import lag, ratio_or_zero
+from darkmatter_jax.covariance.sample import Sample
 from darkmatter_jax.numerics.linalg import inverse, is_definite, whitener
 
 NONE, DIAGONAL, FULL = range(3)
@@ -67,43 +68,66 @@ def _log_radius_above_jvp(primals: tuple[Array, Array], tangents: tuple[Array, A
     return excess, jnp.where(excess > 0, change, 0)
 
 
-def _form_by_bic(residual_products: Array, pairs: int, definite: Array) -> Array:
+def _form_by_bic(residual_products: Array, pairs: Array | int, span: Array | int, definite: Array) -> Array:
     """The best of NONE, DIAGONAL and FULL, given the residual cross products that each leaves."""
     size = residual_products.shape[-1]
     penalties = jnp.log(pairs) * jnp.array([0, size, size**2])
     log_determinants = -2 * jnp.log(jax.vmap(lambda products: jnp.diag(whitener(products)))(residual_products)).sum(1)
     criteria = pairs * log_determinants + penalties
     # With too few rows the full filter's residuals are singular by construction.
-    eligible = jnp.isfinite(criteria) & jnp.array([True, True, pairs > 2 * size + 1])
+    eligible = jnp.isfinite(criteria) & jnp.array([True, True, span > 2 * size + 2])
     # Dependent columns have no determinant to compare, but each can still be filtered alone.
     variances = jnp.diagonal(residual_products[:FULL], axis1=1, axis2=2)
     alone = pairs * jnp.log(jnp.where(variances[NONE] > 0, variances, 1)).sum(axis=1) + penalties[:FULL]
     return jnp.where(definite, jnp.argmin(jnp.where(eligible, criteria, jnp.inf)), jnp.argmin(alone))
 
 
-def fit_filter(series: Array, *, choose: bool, chosen: Array | None = None) -> Filter:
+def _products(series: Array, sample: Sample) -> tuple[Array, Array]:
+    """Σ w_t u_{t−1} u_{t−1}' and Σ w_t u_t u_{t−1}', for a series that is zero in the rows that do not count."""
+    weighted = sample.weighted(lag(series))
+    return lag(series) @ weighted.T, series @ weighted.T
+
+
+def _residuals(series: Array, sample: Sample, matrix: Array, form: Array) -> Array:
+    return sample.scaled(jnp.where(sample.has_past | (form == NONE), series - matrix @ lag(series), 0))
+
+
+def fit_filter(series: Array, sample: Sample, *, choose: bool, chosen: Array | None = None) -> Filter:
     """Fit the filter to a standardised (k, n) series by least squares: the full one, or the one that BIC prefers."""
-    rows = series.shape[1]
-    lagged = lag(series)
-    past, cross = lagged @ lagged.T, series @ lagged.T
+    past, cross = _products(series, sample)
     white = whitener(past)
     definite = is_definite(past, white)
     explained = cross @ white.T
-    matrix, form = explained @ white, jnp.int32(FULL)
+    matrix = explained @ white
+    form = jnp.int32(FULL)
 
     if choose:
-        present = past + jnp.outer(series[:, -1], series[:, -1]) - jnp.outer(series[:, 0], series[:, 0])
+        if sample.weights is None:
+            whole = past + jnp.outer(series[:, -1], series[:, -1])
+        else:
+            whole = sample.weighted(series) @ series.T
+        present = whole - jnp.outer(sample.weighted(series)[:, sample.first], series[:, sample.first])
         roots = ratio_or_zero(jnp.diag(cross), jnp.diag(past))
         after_diagonal = present - cross * roots - (cross * roots).T + past * jnp.outer(roots, roots)
         products = jnp.stack([present, after_diagonal, present - explained @ explained.T])
-        form = _form_by_bic(lax.stop_gradient(products), rows - 1, definite).astype(jnp.int32)
+        form = _form_by_bic(lax.stop_gradient(products), sample.count - 1, sample.span, definite).astype(jnp.int32)
         form = form if chosen is None else jnp.where(chosen < 0, form, chosen)
         matrix = jnp.where(form == FULL, matrix, jnp.diag(jnp.where(form == DIAGONAL, roots, 0)))
+        # Columns that differ only in the last row are independent, though no full filter can be fitted to them.
+        definite = is_definite(whole, whitener(whole))
 
     # The customary cap of 0.97 would understate the covariance of interest rates and price ratios many times over.
-    excess = _log_radius_above(matrix, jnp.log1p(jnp.asarray(-1 / rows)))
+    excess = _log_radius_above(matrix, jnp.log1p(jnp.asarray(-1 / sample.span, float)))
     matrix = matrix * jnp.exp(-excess)
-    residuals = jnp.where((jnp.arange(rows) > 0) | (form == NONE), series - matrix @ lagged, 0)
-    # Columns that differ only in the last row are independent, though no full filter can be fitted to them.
-    whole = past + jnp.outer(series[:, -1], series[:, -1])
-    return Filter(matrix, residuals, form, excess > 0, is_definite(whole, whitener(whole)) if choose else definite)
+    return Filter(matrix, _residuals(series, sample, matrix, form), form, excess > 0, definite)
+
+
+def refit_filter(series: Array, sample: Sample, earlier: Filter) -> Filter:
+    """Fit a filter of an earlier one's form. If that one was capped it is kept, since no data set its root."""
+    past, cross = _products(series, sample)
+    identity = jnp.eye(len(series))
+    free = (earlier.form == FULL) | (identity > 0)
+    white = whitener(jnp.where(free, past, 0) + identity * (past == 0))
+    matrix = jnp.where(free & (earlier.form != NONE), cross, 0) @ white.T @ white
+    matrix = jnp.where(earlier.capped, earlier.matrix, matrix)
+    return earlier._replace(matrix=matrix, residuals=_residuals(series, sample, matrix, earlier.form))
