@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from darkmatter_jax.numerics.bisection import bisect
 from darkmatter_jax.numerics.newton import SEARCHING, Proposal, minimize
 from darkmatter_jax.status import Status, first_failure
 
-_SPACING, _BEND = 0.07, 0.5
+_SPACING = 0.07
+_BEND = 0.5
 _TIMES = _SPACING * (np.arange(112) + 0.5)
 _PATH = 1j * np.sinh(_TIMES) - _BEND * (np.cosh(_TIMES) - 1)
 _VELOCITY = 1j * np.cosh(_TIMES) - _BEND * np.sinh(_TIMES)
-_BISECTIONS = 24
 NODES = len(_TIMES)
 
 
@@ -29,12 +30,11 @@ def _saddle(weights: Array, upper: Array) -> tuple[Array, Array]:
     def place(position: Array) -> Array:
         return jnp.where(upper, -jax.nn.sigmoid(-position) / (2 * largest), jnp.exp(position))
 
-    def halve(index: Array, position: Array) -> Array:
+    def slope(position: Array) -> Array:
         s = place(position)
-        slope = 1 - jnp.sum(weights / (1 + 2 * weights * s)) - 1 / s
-        return position - jnp.sign(slope) * 12 * 0.5**index
+        return 1 - jnp.sum(weights / (1 + 2 * weights * s)) - 1 / s
 
-    s = place(lax.fori_loop(0, _BISECTIONS, halve, jnp.zeros(())))
+    s = place(bisect(slope, -24.0, 24.0, rounds=25))
     return s, (jnp.sum(2 * (weights / (1 + 2 * weights * s)) ** 2) + s**-2) ** -0.5
 
 
@@ -70,7 +70,8 @@ def probability(weights: Array, x: Array, *, above: bool) -> Array:
 def quantile(weights: Array, level: Array) -> Array:
     """The x with P(X ≤ x) = level."""
     inside = (level > 0) & (level < 1)
-    safe_weights, safe_level = _positive(weights), jnp.where(inside, level, 0.5)
+    safe_weights = _positive(weights)
+    safe_level = jnp.where(inside, level, 0.5)
     from_above = safe_level > 0.5
     target = jnp.log(jnp.where(from_above, 1 - safe_level, safe_level))
 
@@ -78,9 +79,8 @@ def quantile(weights: Array, level: Array) -> Array:
         upper, log_tail, slope = _log_tail(safe_weights, jnp.exp(log_x))
         complement = jnp.log1p(-jnp.exp(log_tail))
         same = upper == from_above
-        return jnp.where(same, log_tail, complement) - target, slope * jnp.where(
-            same, 1, -jnp.exp(log_tail - complement)
-        )
+        gap = jnp.where(same, log_tail, complement) - target
+        return gap, slope * jnp.where(same, 1, -jnp.exp(log_tail - complement))
 
     def propose(log_x: Array, _: None) -> Proposal:
         gap, slope = gap_and_slope(log_x)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
+from darkmatter_jax.numerics.bisection import bisect
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
+from darkmatter_jax.status import nan_unless
 
 
 @compiled
@@ -24,7 +26,8 @@ def _incomplete_beta(a: Array, b: float, x: Array) -> Array:
 
 @_incomplete_beta.defjvp
 def _incomplete_beta_jvp(b: float, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (a, x), (da, dx) = primals, tangents
+    a, x = primals
+    da, dx = tangents
     density = jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b))
     # JAX has no derivative in the shape, which moves with a bandwidth chosen from the data.
     step = 1e-5 * a
@@ -58,8 +61,9 @@ def student_critical_value(level: Array, df: Array) -> Array:
     def gap(log_square: Array) -> Array:
         return 1 - level - hotelling_tail(jnp.exp(log_square), 1, df)
 
-    def bisect(gap: Callable[[Array], Array], start: Array) -> Array:
-        return lax.fori_loop(0, 52, lambda index, at: at - jnp.sign(gap(at)) * 32 * 0.5**index, start)
+    def search(gap: Callable[[Array], Array], start: Array) -> Array:
+        return bisect(gap, start - 64, start + 64, rounds=53)
 
     start = jnp.zeros(jnp.broadcast_shapes(jnp.shape(level), jnp.shape(df)))
-    return jnp.exp(lax.custom_root(gap, start, bisect, lambda line, y: y / line(jnp.ones_like(y))) / 2)
+    log_square = lax.custom_root(gap, start, search, lambda line, y: y / line(jnp.ones_like(y)))
+    return nan_unless((df > 0) & ~jnp.isnan(level), jnp.exp(log_square / 2))
