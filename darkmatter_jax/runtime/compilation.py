@@ -1,12 +1,14 @@
 """``jax.jit`` for this package's cores, with the compiler options that suit them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import JaxprEqn, get_opaque_trace_state
 
 Core = TypeVar("Core", bound=Callable[..., Any])
 
@@ -16,8 +18,45 @@ _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11
 # When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
-CORES: set[tuple[str, str]] = set()
-"""The file and name of each compiled function. The tracer may trust what JAX remembers of these."""
+# JAX reuses its trace of a loop body, a branch or a jitted function only while this context has the same value.
+_epoch = jax.make_user_context(0)
+_epochs = itertools.count(1)
+_evaluating_now = jax.ensure_compile_time_eval
+_MARK = "darkmatter_self_contained"
+
+
+@contextlib.contextmanager
+def _evaluating_in_no_epoch() -> Iterator[None]:
+    with _evaluating_now(), _epoch(0):
+        yield
+
+
+@contextlib.contextmanager
+def forgetting_traces() -> Iterator[None]:
+    """Make JAX trace every function anew, and so see the present value of each global.
+
+    A new epoch also forgets compiled code. Equinox evaluates small constants while it traces, and each would compile
+    again on every call. JAX has no hook there, so its function for doing that is swapped while the context lasts.
+    """
+    previous = jax.ensure_compile_time_eval
+    jax.ensure_compile_time_eval = _evaluating_in_no_epoch
+    try:
+        with _epoch(next(_epochs)):
+            yield
+    finally:
+        jax.ensure_compile_time_eval = previous
+
+
+@contextlib.contextmanager
+def self_contained() -> Iterator[None]:
+    """Mark the steps traced here as reading no global, so that an earlier trace of them is as good as a new one."""
+    with jax.named_scope(_MARK), _epoch(0):
+        yield
+
+
+def is_self_contained(equation: JaxprEqn) -> bool:
+    """Whether this step was traced under ``self_contained``."""
+    return _MARK in str(equation.source_info.name_stack)
 
 
 def mapped_regions() -> int:
@@ -29,7 +68,8 @@ def mapped_regions() -> int:
 class _Kept:
     """The compiled cores. Each program maps hundreds of memory regions, and Linux kills a process at 65,530 of them."""
 
-    most_regions, programs_between_looks = 40_000, 8
+    most_regions = 40_000
+    programs_between_looks = 8
 
     def __init__(self) -> None:
         self.cores: list[Any] = []
@@ -51,8 +91,8 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
     """Jit a function that reads nothing but its arguments.
 
     Options can be given only to the outermost ``jit``, so under a caller's transformation there are none.
+    The result's ``lower`` is that of the outermost.
     """
-    CORES.add((function.__code__.co_filename, function.__name__))
     nested = jax.jit(function, static_argnums=static)
 
     @functools.wraps(function)
@@ -66,10 +106,12 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS:
-            return nested(*arguments)
+            with self_contained():
+                return nested(*arguments)
         _kept.make_room()
         return outermost(*arguments)
 
+    call.lower = outermost.lower  # pyright: ignore[reportAttributeAccessIssue]
     return cast(Core, call)
 
 

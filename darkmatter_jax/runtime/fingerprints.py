@@ -1,108 +1,146 @@
 """Keys that are equal for two traces only if they do the same operations."""
 
+import enum
 import hashlib
 import os
 import weakref
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from darkmatter_jax.runtime.compilation import CORES
+from darkmatter_jax.runtime.compilation import is_self_contained
+from darkmatter_jax.runtime.failures import hidden_steps, raises
+from darkmatter_jax.runtime.jaxprs import Atom, is_real_literal
 from darkmatter_jax.runtime.pytrees import content
 from darkmatter_jax.status import is_traced
 
-_JAX_FOLDER, _OUR_FOLDER = (str(folder) + os.sep for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
-_REMEMBERED = ("jit", "scan", "while", "cond", "checkpoint", "remat2")
-_nested_fingerprints: weakref.WeakKeyDictionary[Any, tuple[Hashable, frozenset[str]]] = weakref.WeakKeyDictionary()
+
+class Feature(enum.Enum):
+    """What a trace can hold that calls for special handling."""
+
+    REMEMBERED = "a user's function whose earlier trace JAX may have reused"
+    FORWARD_RULE = "a derivative rule, which the trace does not show"
+    REVERSE_RULE = "a derivative rule for reverse mode only"
+    OPEN_LOOP = "a while loop with no derivative rule around it"
+    CHECK = "a run-time check that raises"
+    CALLBACK = "a result that comes from Python at run time"
 
 
-def is_real_literal(atom: Any) -> bool:
-    """Whether this is a number written into a trace, which compiled code can take as an argument instead."""
-    return isinstance(atom, Literal) and atom.aval.shape == () and atom.aval.dtype == np.float64  # pyright: ignore
+_FEATURES = {
+    "jit": {Feature.REMEMBERED},
+    "scan": {Feature.REMEMBERED},
+    "cond": {Feature.REMEMBERED},
+    "checkpoint": {Feature.REMEMBERED},
+    "remat2": {Feature.REMEMBERED},
+    "custom_linear_solve": {Feature.REMEMBERED},
+    "while": {Feature.REMEMBERED, Feature.OPEN_LOOP},
+    "custom_jvp_call": {Feature.FORWARD_RULE},
+    "linear_solve": {Feature.FORWARD_RULE},
+    "vprim": {Feature.FORWARD_RULE},
+    "custom_vjp_call": {Feature.REVERSE_RULE},
+    "pure_callback": {Feature.CALLBACK},
+    "io_callback": {Feature.CALLBACK},
+}
+# JAX differentiates these by their own rule, whatever is inside.
+_WITH_RULES = ("custom_jvp_call", "custom_linear_solve", "linear_solve", "vprim")
+_JAX_PACKAGE = os.path.dirname(jax.__file__) + os.sep
+
+
+class Fingerprint:
+    """The operations of a trace as a key, with the features found among them."""
+
+    def __init__(self, parts: Hashable, features: frozenset[Feature]) -> None:
+        self.parts = parts
+        self.features = features
+        # A tuple would hash all that is nested in it again at every use.
+        self._hash = hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, Fingerprint) and self.parts == other.parts)
+
+    def __add__(self, other: "Fingerprint") -> "Fingerprint":
+        return Fingerprint((self, other), self.features | other.features)
+
+
+_nested: weakref.WeakKeyDictionary[Any, Fingerprint] = weakref.WeakKeyDictionary()
 
 
 def _digest(value: Any) -> Hashable:
     return id(value) if is_traced(value) else hashlib.blake2b(content(value)).digest()
 
 
-def _source(closed: Any) -> str:
-    return closed.jaxpr.debug_info.func_filename or ""
+def _own_features(equation: JaxprEqn) -> set[Feature]:
+    name = equation.primitive.name
+    if name == "jit" and (equation.params["jaxpr"].jaxpr.debug_info.func_filename or "").startswith(_JAX_PACKAGE):
+        return set()  # one of jax.numpy's functions, which JAX cannot mark for us
+    if name == "custom_jvp_call" and "custom_root" in equation.params["call_jaxpr"].jaxpr.debug_info.func_name:
+        return {Feature.FORWARD_RULE, Feature.REMEMBERED}
+    return _FEATURES[name] | ({Feature.CHECK} if raises(equation) else set())
 
 
-def _origin(equation: Any) -> str:
-    """Whose code a step runs: "jax", "ours" if it reads nothing but its arguments, or else "user"."""
-    if body := {"scan": "jaxpr", "while": "body_jaxpr"}.get(equation.primitive.name):
-        # The samplers' outer loops are new closures in every call, so JAX remembers nothing of them.
-        return (
-            "ours"
-            if _source(equation.params[body]).startswith((_OUR_FOLDER + "bayes", _OUR_FOLDER + "finite_sample"))
-            else "user"
-        )
-    if equation.primitive.name != "jit":
-        return "user"
-    path, name = _source(equation.params["jaxpr"]), equation.params["jaxpr"].jaxpr.debug_info.func_name
-    # A public function of this package is jitted only by the user, and it calls the user's code.
-    is_core = (path, name) in CORES or path.startswith((_OUR_FOLDER + "numerics", _OUR_FOLDER + "runtime"))
-    return "jax" if path.startswith(_JAX_FOLDER) else "ours" if path.startswith(_OUR_FOLDER) and is_core else "user"
-
-
-def _comparable_options(equation: Any) -> dict[str, Any]:
-    """A step's options, less the Python callables that are new in every trace and that its inner trace stands for."""
-    options, name = equation.params, equation.primitive.name
+def _comparable_options(equation: JaxprEqn) -> dict[str, Any]:
+    """A step's options, less the Python objects that are new in every trace and that its inner trace stands for."""
+    name = equation.primitive.name
     if name in ("custom_jvp_call", "custom_vjp_call"):
-        return {"call_jaxpr": options["call_jaxpr"]}
+        return {"call_jaxpr": equation.params["call_jaxpr"]}
     if name == "reduce":
-        return options | {"computation": None}
-    # Our batching rules only loop over the call. A user's could read anything.
-    if name == "custom_vmap_call" and _source(options["call"]).startswith(_OUR_FOLDER):
-        return options | {"rule": None}
-    return options
+        return equation.params | {"computation": None}
+    if raises(equation):
+        return equation.params | {"callback": None}
+    if (steps := hidden_steps(equation)) is not None:
+        return {"steps": steps}
+    return equation.params
 
 
-class Fingerprinter:
-    """Builds keys that are equal for two traces only if they do the same operations."""
+def _of_option(option: Any, features: set[Feature]) -> Hashable:
+    if isinstance(option, tuple | list):
+        return tuple(_of_option(part, features) for part in option)
+    if not isinstance(option, ClosedJaxpr | Jaxpr):
+        return option if isinstance(option, Hashable) else id(option)
+    if option not in _nested:
+        _nested[option] = fingerprint_with_constants(option)
+    features |= _nested[option].features
+    return _nested[option]
 
-    def __init__(self) -> None:
-        self.features: set[str] = set()
 
-    def of_jaxpr(self, jaxpr: Any, inputs: Sequence[Any], *, with_numbers: bool = True) -> Hashable:
-        numbers = {variable: index for index, variable in enumerate(inputs)}
+def fingerprint(jaxpr: Jaxpr, inputs: Sequence[Var], *, with_numbers: bool = True) -> Fingerprint:
+    """The fingerprint of a function of these inputs. Real numbers outside any nested trace can be left out of it."""
+    numbers = {variable: index for index, variable in enumerate(inputs)}
 
-        def of_atom(atom: Any) -> Hashable:
-            if not isinstance(atom, Literal):
-                return numbers.get(atom, atom.aval)
-            return atom.aval, _digest(atom.val) if with_numbers or not is_real_literal(atom) else None
+    def of_atom(atom: Atom) -> Hashable:
+        if not isinstance(atom, Literal):
+            return numbers.get(atom, atom.aval)
+        return atom.aval, _digest(atom.val) if with_numbers or not is_real_literal(atom) else None
 
-        steps = []
-        for equation in jaxpr.eqns:
-            options, name = _comparable_options(equation), equation.primitive.name
-            origin = _origin(equation)
-            trusted = origin == "ours" and "remembered" not in self.features
-            if name in _REMEMBERED and origin == "user":
-                self.features.add("remembered")
-            if name in ("custom_jvp_call", "custom_vjp_call", "pure_callback", "io_callback"):
-                self.features.add(name)
-            steps.append((equation.primitive, *map(of_atom, equation.invars), *map(self.of_option, options.items())))
-            if trusted:
-                self.features.discard("remembered")
-            for variable in equation.outvars:
-                numbers[variable] = len(numbers)
-        return tuple(variable.aval for variable in inputs), tuple(steps), tuple(map(of_atom, jaxpr.outvars))
+    steps = []
+    features: set[Feature] = set()
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        found: set[Feature] = set()
+        options = [(key, _of_option(option, found)) for key, option in _comparable_options(equation).items()]
+        if name in _FEATURES:
+            found |= _own_features(equation)
+        if name in _WITH_RULES:
+            found -= {Feature.OPEN_LOOP, Feature.REVERSE_RULE}
+        if Feature.REMEMBERED in found and is_self_contained(equation):
+            found.remove(Feature.REMEMBERED)
+        features |= found
+        steps.append(
+            (equation.primitive, equation.ctx.threefry_partitionable, *map(of_atom, equation.invars), *options)
+        )
+        for variable in equation.outvars:
+            numbers[variable] = len(numbers)
+    parts = tuple(variable.aval for variable in inputs), tuple(steps), tuple(map(of_atom, jaxpr.outvars))
+    return Fingerprint(parts, frozenset(features))
 
-    def of_option(self, option: Any) -> Hashable:
-        if isinstance(option, tuple | list):
-            return tuple(map(self.of_option, option))
-        if not isinstance(option, ClosedJaxpr | Jaxpr):
-            return option if isinstance(option, Hashable) else id(option)
-        if option not in _nested_fingerprints:
-            nested, jaxpr = Fingerprinter(), getattr(option, "jaxpr", option)
-            key = nested.of_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
-            constants = tuple(map(_digest, getattr(option, "consts", ())))
-            _nested_fingerprints[option] = (key, constants), frozenset(nested.features)
-        key, features = _nested_fingerprints[option]
-        self.features |= features
-        return key
+
+def fingerprint_with_constants(traced: ClosedJaxpr | Jaxpr) -> Fingerprint:
+    """The fingerprint of a trace together with every number and array that it holds."""
+    jaxpr: Any = getattr(traced, "jaxpr", traced)
+    operations = fingerprint(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
+    return Fingerprint((operations, *map(_digest, getattr(traced, "consts", ()))), operations.features)

@@ -1,4 +1,7 @@
-"""Long loops that run on the host in a direct call, to use every core and show progress, and compile otherwise."""
+"""Long loops that run on the host in a direct call, to use every core and show progress, and compile otherwise.
+
+Their bodies are our own closures, which reach a user's code only through a traced ``Program``.
+"""
 
 import sys
 from collections.abc import Callable
@@ -8,6 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from darkmatter_jax.runtime.compilation import self_contained
 from darkmatter_jax.status import is_traced
 
 State = TypeVar("State")
@@ -16,7 +20,8 @@ State = TypeVar("State")
 def repeat(unfinished: Callable[[State], Any], advance: Callable[[State], State], state: State, reads: Any) -> State:
     """``lax.while_loop``, or a Python loop if neither the state nor what the body ``reads`` is traced."""
     if is_traced(state, reads):
-        return lax.while_loop(unfinished, advance, state)
+        with self_contained():
+            return lax.while_loop(unfinished, advance, state)
     while unfinished(state):
         state = advance(state)
     return state
@@ -28,7 +33,8 @@ def collect(
     """``lax.scan`` over ``range(count)``, or a Python loop, as for ``repeat``."""
     steps = np.arange(count)
     if is_traced(state, reads):
-        return lax.scan(advance, state, steps)
+        with self_contained():
+            return lax.scan(advance, state, steps)
     outputs = []
     for step in steps:
         state, output = advance(state, step)

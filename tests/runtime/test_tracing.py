@@ -9,6 +9,9 @@ from helpers import AT_ZERO, noise, two_signals, two_signals_worst_case
 from numpy.testing import assert_allclose
 
 import darkmatter_jax as dm
+from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.loops import collect, repeat
+from darkmatter_jax.runtime.tracing import trace
 
 DATA = noise()
 KEY = jax.random.key(0)
@@ -115,6 +118,23 @@ def test_a_model_and_a_covariance_pass_through_jit():
     assert_allclose(result.worst_case, two_signals_worst_case(DATA))
 
 
+def in_a_jitted_rule(step):
+    function = jax.custom_jvp(lambda x: 0 * x)
+    jitted = jax.jit(step)
+    function.defjvps(lambda dx, *_: jitted(1.0) * dx)
+    return function
+
+
+def in_a_linear_solve(step):
+    def product(y):
+        return y / step(1.0)
+
+    def solve(_, x):
+        return step(x)
+
+    return lambda x: jax.lax.custom_linear_solve(product, x, solve, symmetric=True)
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -123,6 +143,8 @@ def test_a_model_and_a_covariance_pass_through_jit():
         lambda step: lambda x: jax.lax.cond(x < 1, step, step, x),
         jax.checkpoint,
         jax.jit,
+        in_a_jitted_rule,
+        in_a_linear_solve,
     ],
 )
 def test_a_changed_value_is_seen_in_a_body_that_jax_has_traced_before(wrap, no_compilation):
@@ -132,3 +154,48 @@ def test_a_changed_value_is_seen_in_a_body_that_jax_has_traced_before(wrap, no_c
         check(scale, outside["slope"])
     with no_compilation():
         check(scale, 6.0)
+
+
+def test_a_changed_value_is_seen_in_a_root_that_jax_has_traced_before():
+    outside = {}
+
+    def gap(y):
+        return y - outside["root"]
+
+    def root(*_):
+        return [jax.lax.custom_root(gap, 0.0, lambda f, y: y - f(y), lambda line, y: y / line(1.0))]
+
+    for outside["root"] in (2.0, 6.0):
+        assert trace(root, [])([]) == [outside["root"]]
+
+
+def test_a_changed_setting_of_jax_is_seen():
+    def draw(key, point):
+        return jax.random.normal(key, (3,))
+
+    def draws():
+        return dm.sweep(draw, {"a": [0]}, key=KEY).values
+
+    usual = draws()
+    with jax.threefry_partitionable(not jax.config.jax_threefry_partitionable):
+        assert not np.allclose(draws(), usual)
+
+
+def test_cores_and_loops_mark_themselves_wherever_they_are_written():
+    traced = []
+
+    @compiled
+    def core(x):
+        traced.append("core")
+        return jax.lax.fori_loop(0, 2, lambda _, y: 2 * y, x)
+
+    def marked(arguments, _):
+        traced.append("function")
+        x = repeat(lambda x: x < 9, core, arguments[0], ())
+        return [collect(lambda x, _: (core(x), None), x, 2, ())[0]]
+
+    trace(marked, [()], differentiable=False)
+    assert traced == ["function", "core"]
+    # A user's loop needs a second trace, but the core inside it does not.
+    trace(lambda *arrays: jax.lax.cond(True, marked, marked, *arrays), [()], differentiable=False)
+    assert traced.count("core") == 1

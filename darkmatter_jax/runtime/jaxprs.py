@@ -1,0 +1,58 @@
+"""Questions about a jaxpr, JAX's record of the operations in a trace."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, subjaxprs
+
+Atom = Var | Literal
+
+
+def is_real_literal(atom: Atom) -> bool:
+    """Whether this is a number written into a trace, which compiled code can take as an argument instead."""
+    return isinstance(atom, Literal) and atom.aval.shape == () and atom.aval.dtype == np.float64  # pyright: ignore
+
+
+def stand_ins(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """The shapes and types of these variables, to trace a function of them."""
+    return [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+
+
+def needed_variables(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> dict[Var, None]:
+    """The variables that the outputs depend on, in an order that only the operations decide."""
+    needed = dict.fromkeys(atom for atom in outputs if isinstance(atom, Var))
+    for equation in reversed(jaxpr.eqns):
+        if needed.keys().isdisjoint(equation.outvars):
+            continue
+        inputs = equation.invars
+        if equation.primitive.name in ("jit", "scan"):
+            # A jitted function or a loop over the whole sample takes every column, whichever it reads.
+            inner = equation.params["jaxpr"].jaxpr
+            read = needed_variables(inner, inner.outvars)
+            inputs = [outer for outer, variable in zip(inputs, inner.invars, strict=True) if variable in read]
+        for atom in inputs:
+            if isinstance(atom, Var):
+                needed[atom] = None
+    return needed
+
+
+@functools.lru_cache(maxsize=256)
+def largest_bytes(jaxpr: Jaxpr) -> int:
+    """The size of the largest array that the operations make."""
+    made = (variable.aval for equation in jaxpr.eqns for variable in equation.outvars)
+    return max([8, *(8 * getattr(aval, "size", 0) for aval in made), *map(largest_bytes, subjaxprs(jaxpr))])
+
+
+def factors(output: Any, equations: Sequence[JaxprEqn]) -> list[Any]:
+    """The (n, k) matrix and the (n, 1) column that were multiplied to make this output, or else the output."""
+    for equation in equations:
+        if equation.primitive.name == "mul" and equation.outvars[0] is output and output.aval.dtype == np.float64:
+            shape = output.aval.shape
+            operands: list[Any] = list(equation.invars)
+            operands.sort(key=lambda atom: -atom.aval.size)
+            if len(shape) == 2 and [atom.aval.shape for atom in operands] == [shape, (shape[0], 1)]:
+                return operands
+    return [output]
