@@ -8,12 +8,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from darkmatter_jax.runtime.jaxprs import stand_ins
+from darkmatter_jax.runtime.jaxprs import hidden_steps, stand_ins
 
 Outcome = tuple[list[Array], Array]
 """Outputs, and whether a check failed on the way to them."""
@@ -35,13 +34,6 @@ def raises(equation: JaxprEqn) -> bool:
     callback = getattr(equation.params["callback"], "callback_func", None)
     is_from_equinox = str(getattr(callback, "__module__", "")).startswith("equinox.")
     return is_from_equinox and getattr(callback, "__name__", "") in ("raises", "tpu_msg")
-
-
-def hidden_steps(equation: JaxprEqn) -> ClosedJaxpr | None:
-    """The operations behind a Lineax solve, which a trace shows as one step, or None for any other step."""
-    if equation.primitive.name not in ("linear_solve", "vprim"):
-        return None
-    return jax.make_jaxpr(functools.partial(equation.primitive.impl, **equation.params))(*stand_ins(equation.invars))
 
 
 def _cond(equation: JaxprEqn, inputs: list[Array]) -> Outcome:

@@ -11,8 +11,8 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from darkmatter_jax.runtime.compilation import is_self_contained
-from darkmatter_jax.runtime.failures import hidden_steps, raises
-from darkmatter_jax.runtime.jaxprs import Atom, is_real_literal
+from darkmatter_jax.runtime.failures import raises
+from darkmatter_jax.runtime.jaxprs import Atom, hidden_steps, is_real_literal
 from darkmatter_jax.runtime.pytrees import content
 from darkmatter_jax.status import is_traced
 
@@ -37,14 +37,12 @@ _FEATURES = {
     "custom_linear_solve": {Feature.REMEMBERED},
     "while": {Feature.REMEMBERED, Feature.OPEN_LOOP},
     "custom_jvp_call": {Feature.FORWARD_RULE},
-    "linear_solve": {Feature.FORWARD_RULE},
-    "vprim": {Feature.FORWARD_RULE},
     "custom_vjp_call": {Feature.REVERSE_RULE},
     "pure_callback": {Feature.CALLBACK},
     "io_callback": {Feature.CALLBACK},
 }
 # JAX differentiates these by their own rule, whatever is inside.
-_WITH_RULES = ("custom_jvp_call", "custom_linear_solve", "linear_solve", "vprim")
+_WITH_RULES = ("custom_jvp_call", "custom_linear_solve")
 _JAX_PACKAGE = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -92,8 +90,6 @@ def _comparable_options(equation: JaxprEqn) -> dict[str, Any]:
         return equation.params | {"computation": None}
     if raises(equation):
         return equation.params | {"callback": None}
-    if (steps := hidden_steps(equation)) is not None:
-        return {"steps": steps}
     return equation.params
 
 
@@ -108,6 +104,24 @@ def _of_option(option: Any, features: set[Feature]) -> Hashable:
     return _nested[option]
 
 
+def _of_step(equation: JaxprEqn) -> tuple[list[Hashable], set[Feature]]:
+    """Keys for a step's options, and the features of the step and of all that is nested in it."""
+    name = equation.primitive.name
+    features: set[Feature] = set()
+    hidden = hidden_steps(equation)
+    options = _comparable_options(equation) if hidden is None else {"steps": hidden}
+    keys: list[Hashable] = [(key, _of_option(option, features)) for key, option in options.items()]
+    if hidden is not None:
+        features |= {Feature.FORWARD_RULE, Feature.REMEMBERED}
+    elif name in _FEATURES:
+        features |= _own_features(equation)
+    if hidden is not None or name in _WITH_RULES:
+        features -= {Feature.OPEN_LOOP, Feature.REVERSE_RULE}
+    if Feature.REMEMBERED in features and is_self_contained(equation):
+        features.remove(Feature.REMEMBERED)
+    return keys, features
+
+
 def fingerprint(jaxpr: Jaxpr, inputs: Sequence[Var], *, with_numbers: bool = True) -> Fingerprint:
     """The fingerprint of a function of these inputs. Real numbers outside any nested trace can be left out of it."""
     numbers = {variable: index for index, variable in enumerate(inputs)}
@@ -120,19 +134,9 @@ def fingerprint(jaxpr: Jaxpr, inputs: Sequence[Var], *, with_numbers: bool = Tru
     steps = []
     features: set[Feature] = set()
     for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        found: set[Feature] = set()
-        options = [(key, _of_option(option, found)) for key, option in _comparable_options(equation).items()]
-        if name in _FEATURES:
-            found |= _own_features(equation)
-        if name in _WITH_RULES:
-            found -= {Feature.OPEN_LOOP, Feature.REVERSE_RULE}
-        if Feature.REMEMBERED in found and is_self_contained(equation):
-            found.remove(Feature.REMEMBERED)
+        options, found = _of_step(equation)
         features |= found
-        steps.append(
-            (equation.primitive, equation.ctx.threefry_partitionable, *map(of_atom, equation.invars), *options)
-        )
+        steps.append((equation.primitive, equation.ctx, *map(of_atom, equation.invars), *options))
         for variable in equation.outvars:
             numbers[variable] = len(numbers)
     parts = tuple(variable.aval for variable in inputs), tuple(steps), tuple(map(of_atom, jaxpr.outvars))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, subjaxprs
 
 Atom = Var | Literal
 
@@ -19,6 +19,22 @@ def is_real_literal(atom: Atom) -> bool:
 def stand_ins(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     """The shapes and types of these variables, to trace a function of them."""
     return [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+
+
+def hidden_steps(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """The operations behind a solve that a trace shows as one step with functions in it, or None for any other step."""
+    name = equation.primitive.name
+    if name in ("linear_solve", "vprim"):  # Lineax's
+        return jax.make_jaxpr(lambda *inputs: equation.primitive.impl(*inputs, **equation.params))(
+            *stand_ins(equation.invars)
+        )
+    if name == "call_hi_primitive":  # such as lax.custom_root in later versions of JAX
+        (step,) = equation.params.values()
+        if any(map(callable, step.params.values())):
+            return jax.make_jaxpr(lambda *inputs: step.expand(*step.in_tree.unflatten(inputs)))(
+                *stand_ins(equation.invars)
+            )
+    return None
 
 
 def needed_variables(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> dict[Var, None]:

@@ -26,7 +26,7 @@ OUTSIDE = {"scale": 1.0}
 slow = pytest.mark.slow
 
 
-# Each solver returns the square root of theta times an outside value, and each but the first checks its answer.
+# Each solver returns the square root of theta times an outside value, and each but two checks its answer.
 def by_iteration(theta):
     target = OUTSIDE["scale"] * theta
 
@@ -61,6 +61,13 @@ def by_linear_solve(theta):
     return lx.linear_solve(operator, jnp.ones(2)).value[0]
 
 
+def by_custom_root(theta):
+    def solve(*_):
+        return by_iteration(theta)
+
+    return lax.custom_root(lambda root: gap(root, theta), 1.0, solve, lambda line, y: y / line(1.0))
+
+
 def with_a_check(theta):
     return jnp.sqrt(OUTSIDE["scale"] * jnp.abs(eqx.error_if(theta, theta < 0, "theta is negative")))
 
@@ -82,7 +89,7 @@ def model_of(root):
     return dm.Model(two_signals().baseline, lambda p, d: {"y": d["y"] - root(p["theta"])})
 
 
-@pytest.mark.parametrize("solver", [by_iteration, *CHECKED])
+@pytest.mark.parametrize("solver", [by_iteration, by_custom_root, *CHECKED])
 def test_equal_code_is_recognised_and_a_changed_value_is_seen(solver, monkeypatch):
     first, _ = program_of(solver)
     assert program_of(solver)[0].code == first.code
