@@ -30,10 +30,18 @@ def may_be_date(value: Any, name: Any) -> bool:
     if isinstance(value, str):
         return re.search(r"\d{4}", value) is not None
     if isinstance(value, float | numbers.Real):
-        if not value >= _FIRST_YEAR:
+        number = float(value)
+        if not number >= _FIRST_YEAR:
             return is_year(name)
-        return any(_FIRST_YEAR <= value / scale < _LAST_YEAR for scale in (1, 10, 100, 10_000))
+        return any(_FIRST_YEAR <= number / scale < _LAST_YEAR for scale in (1, 10, 100, 10_000))
     return isinstance(value, datetime.date | np.datetime64) or hasattr(value, "ordinal")
+
+
+def may_be_row_numbers(times: np.ndarray, name: Any) -> bool:
+    """Whether nothing but their size and spacing made these whole numbers pass for years."""
+    if _DATE_NAME.fullmatch(str(name)):
+        return False
+    return bool(np.all((times >= _FIRST_YEAR) & (times < _LAST_YEAR) & (times % 1 == 0)))
 
 
 def _has_calendar_steps(years: np.ndarray) -> bool:
@@ -62,7 +70,7 @@ def _from_numbers(values: np.ndarray, name: Any) -> list[np.ndarray]:
     if not is_named and len(distinct) <= 12:
         return []
     months, days = np.divmod(values, 100)
-    codes = [(values, 12), (values, 4), (months, 12, days)]
+    codes: list[tuple[Any, ...]] = [(values, 12), (values, 4), (months, 12, days)]
     if known.max() < _LAST_YEAR:
         codes = [(np.round(100 * values, 6), 12), (np.round(10 * values, 6), 4)]  # 1959.09 and 1959.3
     for code in codes:
@@ -90,7 +98,8 @@ def _from_text(values: Any, first: str, name: Any) -> list[np.ndarray]:
 
     rows, distinct = pandas.factorize(np.asarray(values, dtype=object))
     if re.fullmatch(r"[\d\s]+(\.\d*)?", first):
-        return _from_numbers(np.append(pandas.to_numeric(distinct, errors="coerce"), np.nan)[rows], name)
+        codes = np.asarray(pandas.to_numeric(distinct, errors="coerce"), float)
+        return _from_numbers(np.append(codes, np.nan)[rows], name)
     # Stata's 1959m9, and 1959:09 or 1959 Q3, are a separator away from what pandas reads.
     text = [re.sub(r"^(\d{4})(?:[ :]?[mM](?=\d)|[ :](?=[qQ\d]))", r"\1-", str(item).strip()) for item in distinct]
     if re.search(r"\d[ -]?[qQ]\d", first):

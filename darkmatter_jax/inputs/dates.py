@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from darkmatter_jax.inputs.arrays import as_real, is_frame, row_labels
-from darkmatter_jax.inputs.calendars import is_year, may_be_date, readings
+from darkmatter_jax.inputs.calendars import is_year, may_be_date, may_be_row_numbers, readings
 from darkmatter_jax.status import is_traced
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ _PERIODS_IN_A_YEAR = {"month": 12, "quarter": 4}
 _WIDEST_REGULAR_GAP = 15
 # With fewer values than this in every column, the rows of a panel can be equal by chance.
 _FEWEST_VALUES = 20
+# Dates come near the start of a matrix, and one too wide to accept must not be scanned first.
+_MOST_MATRIX_COLUMNS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +102,8 @@ def _columns(table: Any) -> Iterator[tuple[Any, tuple[Any, ...], Callable[[], An
         for at, (name, *pair) in enumerate(zip(table.columns, *ends, strict=True)):
             yield name, tuple(pair), lambda at=at: by_position[:, at]
     elif type(table) is np.ndarray and table.ndim == 2 and len(table) > 1:
-        for at in np.flatnonzero(table[0] > 1000).tolist() if table.dtype.kind in "iuf" else ():
+        first_row = table[0, :_MOST_MATRIX_COLUMNS]
+        for at in np.flatnonzero(first_row > 1000).tolist() if table.dtype.kind in "iuf" else ():
             yield f"column {at}", _ends(table[:, at]), lambda at=at: table[:, at]
 
 
@@ -132,7 +135,10 @@ def find_dates(table: Any) -> list[Dates]:
             return [Dates(name, column, times, is_index=True)]
         found.append(Dates(name, column, times))
     found = [_with_periods(dates, parts) if is_year(dates.name) else dates for dates in found]
-    return sorted(found, key=lambda dates: not dates.rises) if len(found) > 1 else found
+    if len(found) < 2:
+        return found
+    surer = [dates for dates in found if not may_be_row_numbers(dates.readings[0], dates.name)]
+    return sorted(surer or found, key=lambda dates: not dates.rises)
 
 
 def require_time_order(found: list[Dates]) -> None:

@@ -5,12 +5,24 @@ import numpy as np
 # The last two are -99.99 and -999 once percentages have been divided by 100.
 _MARKERS = np.array([-99.99, -999, -999.99, -9999, -0.9999, -9.99])
 _SINGLE_PRECISION = 2e-7
-_FAR = 3  # standard deviations below the least of the other values
+# Mean absolute deviations below the least other value. A few wild returns would inflate a standard deviation.
+_FAR = 4
 _FEWEST_ROWS = 5
+_BLOCKS = 32
 
 
 def _is_marker(values: np.ndarray) -> np.ndarray:
-    return (np.abs(values[..., None] - _MARKERS) <= -_SINGLE_PRECISION * _MARKERS).any(axis=-1)
+    matches = np.abs(values[..., None] - _MARKERS) <= -_SINGLE_PRECISION * _MARKERS
+    return np.asarray(matches.any(axis=-1))
+
+
+def _column_minima(values: np.ndarray) -> np.ndarray:
+    if values.ndim > 1 and values.flags.c_contiguous and (length := len(values) // _BLOCKS):
+        # NumPy reduces a few long rows many times faster than many short ones.
+        whole = length * _BLOCKS
+        blocks = values[:whole].reshape(length, _BLOCKS, *values.shape[1:])
+        values = np.concatenate([np.fmin.reduce(blocks, axis=0), values[whole:]])
+    return np.fmin.reduce(values, axis=0)
 
 
 def _marked_rows(column: np.ndarray) -> np.ndarray:
@@ -19,7 +31,7 @@ def _marked_rows(column: np.ndarray) -> np.ndarray:
     others = column[~suspect & np.isfinite(column)]
     if not len(others):
         return np.flatnonzero(suspect)
-    is_far = column < others.min() - _FAR * others.std()
+    is_far = column < others.min() - _FAR * np.abs(others - np.median(others)).mean()
     # A loss of 9.99% is ordinary, so -9.99 is a marker only among returns in decimals.
     is_loss = (np.round(column, 2) == -9.99) & (others.min() < -1)
     return np.flatnonzero(suspect & is_far & ~is_loss)
@@ -30,7 +42,7 @@ def marked_columns(values: np.ndarray) -> dict[tuple[int, ...], np.ndarray]:
     if values.ndim == 0 or len(values) < _FEWEST_ROWS:
         return {}
     # Such a marker is its column's least value, so clean data costs one pass.
-    suspect = _is_marker(np.fmin.reduce(values, axis=0))
+    suspect = _is_marker(_column_minima(values))
     if not suspect.any():
         return {}
     found = {column: _marked_rows(values[:, *column]) for column in map(tuple, np.argwhere(suspect).tolist())}

@@ -51,6 +51,11 @@ def test_dates_are_recognised_however_they_are_spelled(spelling, attach):
         Sample(attach(dates[::-1]))
 
 
+def test_row_numbers_that_look_like_years_do_not_excuse_the_dates():
+    with pytest.raises(ValueError, match="'obs' are out of order"):
+        Sample(FRAME.assign(obs=MONTHS[::-1]).set_axis(pd.RangeIndex(1900, 2020)))
+
+
 def test_dates_in_a_matrix_are_recognised():
     with pytest.raises(ValueError, match="'column 1' are out of order"):
         Sample(np.column_stack([DATA["x"], SPELLINGS["195909"][::-1]]))
