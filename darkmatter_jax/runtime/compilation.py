@@ -17,12 +17,19 @@ _WIDE = {"xla_cpu_prefer_vector_width": 512}
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+# On a GPU, JAX 0.10's Triton fusion fails to compile small float64 matrix products.
+_NO_TRITON = {"xla_gpu_enable_triton_gemm": False} if jax.__version_info__ < (0, 11) else {}
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 # JAX reuses its trace of a loop body, a branch or a jitted function only while this context has the same value.
 _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
 _evaluating_now = jax.ensure_compile_time_eval
 _MARK = "darkmatter_self_contained"
+
+
+def is_direct() -> bool:
+    """Whether the caller is outside every ``jit``, ``vmap`` and ``grad``."""
+    return get_opaque_trace_state() == _OUTSIDE_TRANSFORMATIONS
 
 
 @contextlib.contextmanager
@@ -100,12 +107,13 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
         _kept.new_programs += 1
         return function(*arguments)
 
-    outermost = jax.jit(counted, static_argnums=static, compiler_options=_WIDE | (_ONE_CORE if one_core else _QUICK))
+    options = _WIDE | _NO_TRITON | (_ONE_CORE if one_core else _QUICK)
+    outermost = jax.jit(counted, static_argnums=static, compiler_options=options)
     _kept.cores += nested, outermost
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS:
+        if not is_direct():
             with self_contained():
                 return nested(*arguments)
         _kept.make_room()
