@@ -7,29 +7,71 @@ Cholesky and QR are unaffected by the scale of a column, so only the rank checks
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import solve_triangular
 
 # Below these, rounding error reaches the fourth digit of an answer.
 SMALLEST_EIGENVALUE = 1e-12
 SMALLEST_SINGULAR_VALUE = 1e-9
+# Beyond this, cuSOLVER takes a batch one matrix at a time.
+_MOST_ROWS_IN_A_BATCHED_SVD = 32
 
 T = TypeVar("T")
 
 
 def _lane_by_lane(factorise: Callable[[Array], T]) -> Callable[[Array], T]:
-    looped = sequential_vmap(factorise)
+    """Under any number of ``vmap``s, factorise one matrix at a time on a CPU, and all at once elsewhere."""
 
-    @functools.wraps(factorise)
-    def dispatch(matrix: Array) -> T:
-        return looped(matrix) if jax.default_backend() == "cpu" else factorise(matrix)
+    @custom_vmap
+    @jax.jit
+    def of_stack(stack: Array) -> T:
+        return lax.platform_dependent(stack, cpu=functools.partial(lax.map, factorise), default=jax.vmap(factorise))
 
-    return dispatch
+    @of_stack.def_vmap
+    def of_stacks(_: int, __: Any, stacks: Array) -> tuple[T, Any]:
+        factors = of_stack(lax.collapse(stacks, 0, 2))
+        return _batched(jax.tree.map(lambda factor: factor.reshape(*stacks.shape[:2], *factor.shape[1:]), factors))
+
+    of_matrix = custom_vmap(factorise)
+    of_matrix.def_vmap(lambda _, __, stack: _batched(of_stack(stack)))
+    return functools.wraps(factorise)(lambda matrix: of_matrix(matrix))
+
+
+def _batched(factors: T) -> tuple[T, Any]:
+    return factors, jax.tree.map(lambda _: True, factors)
+
+
+def product(left: Array, right: Array) -> Array:
+    """``left @ right`` for small matrices, of which a ``vmap`` may batch the left one alone.
+
+    For a GPU, JAX 0.10 merges the lanes of such a left factor with its rows, and cannot compile the product if the
+    factor is stored by columns, as a factorisation's result is. A sum of products also fuses with its neighbours.
+    """
+    return jnp.sum(left[:, :, None] * right, axis=1)
+
+
+def _is_tall(matrix: Array) -> bool:
+    return len(matrix) > max(_MOST_ROWS_IN_A_BATCHED_SVD, matrix.shape[1])
+
+
+def _orthogonal_factors(tall: Array) -> tuple[Array, Array]:
+    """Q and R. A GPU would form each Q of a batch in turn, so the reflections are multiplied out here.
+
+    With the reflections' vectors in V, their product is I − V T V', where T is upper triangular and
+    T⁻¹ = diag(1/τ) + the part of V'V above its diagonal.
+    """
+    columns = tall.shape[1]
+    packed, scales = jnp.linalg.qr(tall, mode="raw")
+    corner = jnp.eye(*tall.shape)
+    vectors = jnp.tril(packed.T, -1) + corner
+    overlaps = scales[:, None] * jnp.triu(vectors.T @ vectors, 1)
+    applied = solve_triangular(overlaps, scales[:, None] * vectors[:columns].T, unit_diagonal=True)
+    return corner - vectors @ applied, jnp.triu(packed.T[:columns])
 
 
 def _lower_half(symmetric: Array) -> Array:
@@ -85,7 +127,8 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 @_lane_by_lane
 def gram_spectrum(design: Array) -> tuple[Array, Array]:
     """The ascending eigenvalues of Z'Z and their eigenvectors (columns), without forming Z'Z."""
-    _, singular, right = jnp.linalg.svd(design, full_matrices=False)
+    reduced = jnp.linalg.qr(design, mode="r") if _is_tall(design) else design
+    _, singular, right = jnp.linalg.svd(reduced, full_matrices=False)
     return singular[::-1] ** 2, right[::-1].T
 
 
@@ -106,8 +149,9 @@ def _gram_spectrum_jvp(
 @_lane_by_lane
 def singular_factors(matrix: Array) -> tuple[Array, Array, Array]:
     """U, the singular values and V', for use where no derivative is taken."""
-    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
-    return left, values, right
+    basis, reduced = _orthogonal_factors(matrix) if _is_tall(matrix) else (None, matrix)
+    left, values, right = jnp.linalg.svd(reduced, full_matrices=False)
+    return left if basis is None else basis @ left, values, right
 
 
 @_lane_by_lane

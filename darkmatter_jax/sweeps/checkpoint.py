@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 FORMAT = "darkmatter-sweep"
-NEWEST_VERSION = 1
+NEWEST_VERSION = 2
 _MANIFEST = "sweep.json"
 _DIFFERENCES = {
     "key": "key (or choice of common random numbers)",
@@ -101,6 +101,14 @@ class Checkpoint:
                 task = Task(int(lanes[1]), int(lanes[2]), outputs)
                 if [len(output) for output in outputs] == [task.stop - task.start] * len(self.manifest["arrays"]):
                     yield task
+
+    def save_intervals(self, replications: int, arrays: Sequence[np.ndarray]) -> None:
+        """Store the widths of a finished sweep's confidence intervals."""
+        self._save_arrays(f"intervals-{replications}.npz", arrays)
+
+    def intervals(self, replications: int) -> list[np.ndarray] | None:
+        """What ``save_intervals`` stored, if anything."""
+        return self._load_arrays(self.folder / f"intervals-{replications}.npz")
 
     def finished_replications(self, cells: int) -> int:
         """The most replications that a call asked for and that are all stored."""

@@ -1,52 +1,67 @@
-"""The compiled work of a sweep: any run of consecutive lanes, from one compilation.
+"""The compiled work of a sweep: any run of consecutive lanes, from one compilation for each section of the grid.
 
 Lane i is replication i // cells of cell i % cells. So more replications only add lanes at the end.
 """
 
 import functools
-import hashlib
-import json
 import math
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from darkmatter_jax.inputs.advice import call_with_advice
-from darkmatter_jax.inputs.parameters import Layout
-from darkmatter_jax.report import Printable
-from darkmatter_jax.runtime.batching import chunk_size
 from darkmatter_jax.runtime.compilation import compiled
-from darkmatter_jax.runtime.pytrees import content
-from darkmatter_jax.runtime.randomness import USE_THE_KEY, hold_same_numbers, reads_key
-from darkmatter_jax.runtime.tracing import Program, trace
+from darkmatter_jax.runtime.devices import Device, chunk_size, is_cpu, largest_bytes, most_lanes, narrowing
+from darkmatter_jax.runtime.tracing import Program
 from darkmatter_jax.sweeps.grid import Grid
+from darkmatter_jax.sweeps.study import Study, Variant
 
 _CAPACITY_BYTES = 2**21
+# An accelerator's share of the work is cut into this many tasks, so that a checkpoint saves as it goes, unless that
+# would leave fewer lanes at once than this.
+_FEWEST_TASKS = 4
+_NARROWEST = 256
 
 
-def _tidy(node: Any, position: Callable[[Any], int]) -> Any:
-    """The output as plain dicts and lists of leaf positions, with each result object reduced to its main fields."""
-    node = node.tidy() if isinstance(node, Printable) else node
-    node = node._asdict() if hasattr(node, "_asdict") else node
-    if isinstance(node, Mapping):
-        return {str(name): _tidy(child, position) for name, child in node.items() if child is not None}
-    if jax.tree_util.all_leaves([node]):
-        return position(node)
-    children = node if isinstance(node, list | tuple) else jax.tree.leaves(node)
-    return [_tidy(child, position) for child in children if child is not None]
+class Work(NamedTuple):
+    """The size of a whole sweep, and how it is shared."""
+
+    lanes: int
+    devices: int
+    chunk_size: int | None
 
 
-def _lanes(
-    program: Program, key: Array, grid: Grid, common: Array, start: int, count: int, width: int, capacity: int
-) -> list[Array]:
+class Done(NamedTuple):
+    """A finished task, and what its device suggests for the next."""
+
+    outputs: list[np.ndarray]
+    seconds: float
+    unit: int  # the lanes that take no longer than one
+    longest: int
+    place: Any  # tells threads apart
+
+
+class _Inputs(NamedTuple):
+    program: Program
+    key: Array
+    grid: Grid
+    common: Any
+    cells: Any
+
+
+def _lanes(inputs: _Inputs, start: int, count: int, width: int, capacity: int) -> list[Array]:
+    """The outputs of ``count`` lanes, in a numbering that has only the section's cells."""
+    program, key, grid, common, cells = inputs
+
     def lane(index: Array) -> list[Array]:
-        replication, cell = jnp.divmod(start + jnp.minimum(index, count - 1), grid.cells)
+        number = start + jnp.minimum(index, count - 1)
+        replication, cell = jnp.divmod(number, grid.cells if cells is None else len(cells))
+        cell = cell if cells is None else cells[cell]
         lane_key = jax.random.fold_in(jax.random.fold_in(key, jnp.where(common, 0, cell)), replication)
         return program([jax.random.key_data(lane_key), *grid.point(cell).values()])
 
@@ -60,100 +75,107 @@ def _lanes(
     return lax.fori_loop(0, (count + width - 1) // width, advance, empty)
 
 
-_run_lanes = compiled(_lanes, static=(6, 7), one_core=True)
+_run_lanes = compiled(_lanes, static=(3, 4), one_core=True)
 
 
-def _sha256(*parts: Any) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part.encode() if isinstance(part, str) else content(part))
-    return digest.hexdigest()
+def _power_of_two_below(number: float) -> int:
+    """Widths are rounded so that sweeps of about one size share their compiled code."""
+    return 1 << max(int(number).bit_length() - 1, 0)
 
 
-@functools.lru_cache(maxsize=8)
-def _operations_digest(structure: Any, leaves: tuple[Any, ...]) -> str:
-    """The lowered program has no names, addresses or line numbers, so it is the same in every process."""
-    run = jax.jit(lambda *leaves: Program.__call__(*jax.tree.unflatten(structure, leaves)))
-    return _sha256(run.lower(*leaves).as_text())
+def width_for(lane_bytes: int, work: Work, on_cpu: bool) -> int:
+    """How many lanes to run at once, if the largest array of one takes ``lane_bytes``."""
+    share = work.lanes / work.devices
+    if on_cpu:
+        width = min(chunk_size(lane_bytes), _power_of_two_below(share) if work.devices > 1 else sys.maxsize)
+    else:
+        width = min(most_lanes(lane_bytes), _power_of_two_below(max(share / _FEWEST_TASKS, min(share, _NARROWEST))))
+    return min(width, work.chunk_size or width)
+
+
+class _Runner:
+    """One variant on one device."""
+
+    def __init__(self, study: Study, variant: Variant, work: Work, device: Device) -> None:
+        inputs = _Inputs(variant.program, study.key, study.traced_grid, study.common, variant.section.cells)
+        self._inputs = jax.device_put(inputs, device)
+        self.share = 1 if inputs.cells is None else len(inputs.cells) / study.grid.cells
+        own = Work(
+            math.ceil(work.lanes * self.share),
+            work.devices,
+            work.chunk_size and math.ceil(work.chunk_size * self.share),
+        )
+        self.width = width_for(_lane_bytes(study, variant, is_cpu(device)), own, is_cpu(device))
+        output_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in variant.program.code.outputs)
+        self._room = max(_CAPACITY_BYTES // max(output_bytes, 8), 1)
+
+    @property
+    def capacity(self) -> int:
+        """The most lanes in one call of the compiled code."""
+        return self.width * -(-self._room // self.width)
+
+    def run(self, start: int, stop: int, width: int) -> list[np.ndarray]:
+        self.width = width
+        capacity = width * -(-self._room // width)
+        pieces = []
+        for first in range(start, stop, capacity):
+            count = min(capacity, stop - first)
+            outputs = _run_lanes(self._inputs, first, count, width, capacity)
+            pieces.append([np.asarray(output)[:count] for output in outputs])
+        return pieces[0] if len(pieces) == 1 else [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+
+
+def _lane_bytes(study: Study, variant: Variant, on_cpu: bool) -> int:
+    return largest_bytes(jax.make_jaxpr(lambda arguments: variant.program(arguments))(study.arguments).jaxpr, on_cpu)
 
 
 class Kernel:
-    """A user's function, traced afresh, with its key and grid."""
+    """Runs a study's lanes on any device."""
 
-    structure: Any  # of the function's output
-    layout: Any  # the same, tidied
-
-    def __init__(
-        self, fn: Callable[[Array, dict[str, Any]], Any], grid: Grid, key: Array, common: bool, most_lanes: int | None
-    ) -> None:
-        self.grid, self.key, self.common = grid, key, common
-        arguments = [jax.random.key_data(key), *(column[0] for column in grid.columns)]
-        self._arguments = [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in arguments]
-
-        def outputs(arguments: list[Array], _: list[Array]) -> list[Array]:
-            point = dict(zip(grid.names, arguments[1:], strict=True))
-            output = fn(jax.random.wrap_key_data(arguments[0], impl=jax.random.key_impl(key)), point)
-            leaves, self.structure = jax.tree.flatten(output)
-            if not leaves:
-                raise ValueError("The function returned nothing. Return arrays, dicts of them, or result objects.")
-            positions = {id(leaf): position for position, leaf in enumerate(leaves)}
-
-            def position(leaf: Any) -> int:
-                if positions.setdefault(id(leaf), len(leaves)) == len(leaves):
-                    leaves.append(leaf)
-                return positions[id(leaf)]
-
-            self.layout = _tidy(output, position)
-            arrays = [jnp.asarray(leaf) for leaf in leaves]
-            if odd := [array.dtype for array in arrays if getattr(array.dtype, "kind", "V") not in "biufc"]:
-                raise TypeError(f"The function returned an array of type {odd[0]}. Convert it to ordinary numbers.")
-            return arrays
-
-        names = Layout(grid.names, ((),) * len(grid.names))
-        self.program = call_with_advice(lambda: trace(outputs, self._arguments, differentiable=False), names)
-        self.outputs = self.program.code.outputs
-        self.lane_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs)
-        self.width = min(chunk_size(self.program.code.largest_bytes), most_lanes or sys.maxsize)
-        self.capacity = self.width * -(
-            -(most_lanes or max(_CAPACITY_BYTES // max(self.lane_bytes, 8), 1)) // self.width
-        )
-        self._placed: dict[Any, Any] = {}
-
-    def require_random(self, again: "Kernel") -> None:
-        """Refuse a function whose replications would repeat some or all of their random numbers."""
-        point = list(self.grid.point(0).values())
-        if not reads_key(lambda key: self.program([jax.random.key_data(key), *point]), self.key):
-            raise ValueError(
-                f"The function's output does not depend on its key, so all replications would be equal. {USE_THE_KEY} "
-                "If nothing is random, leave `replications` at 1."
-            )
-        if not hold_same_numbers(self.program, again.program):
-            raise ValueError(
-                "The function reads numbers that change from call to call and do not come from its key, as NumPy's "
-                f"random numbers do. They would be the same in every replication. {USE_THE_KEY} Make any that should "
-                "stay the same outside the function."
-            )
+    def __init__(self, study: Study, work: Work) -> None:
+        self._study = study
+        self._work = work
+        self._runners: dict[Device, list[_Runner]] = {}
+        self._preparing = threading.Lock()
 
     @functools.cached_property
-    def identity(self) -> dict[str, str]:
-        """Digests of all that decides the results."""
-        leaves, structure = jax.tree.flatten((self.program, self._arguments))
-        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-        return {
-            "key": _sha256(self.key, str(jax.random.key_impl(self.key)), str(self.common)),
-            "grid": _sha256(json.dumps(self.grid.to_dict())),
-            "function": _sha256(
-                _operations_digest(structure, shapes),
-                json.dumps(self.layout, sort_keys=True),
-                *jax.tree.leaves(self.program),
-            ),
-        }
+    def host_bytes(self) -> int:
+        """The size of the largest array that a run makes on a CPU."""
+        return max(_lane_bytes(self._study, variant, True) for variant in self._study.variants)
 
-    def run(self, start: int, stop: int, device: Any) -> tuple[list[np.ndarray], float]:
-        """The outputs of these lanes, and the seconds that they took."""
+    def _on(self, device: Device) -> list[_Runner]:
+        with self._preparing:
+            if device not in self._runners:
+                self._runners[device] = [
+                    _Runner(self._study, variant, self._work, device) for variant in self._study.variants
+                ]
+        return self._runners[device]
+
+    def unit(self, device: Device) -> int:
+        """The fewest consecutive lanes that fill the width of some variant."""
+        return min(math.ceil(runner.width / runner.share) for runner in self._on(device))
+
+    def run(self, start: int, stop: int, device: Device) -> Done:
+        """The outputs of these lanes."""
         began = time.perf_counter()
-        if device not in self._placed:
-            self._placed[device] = jax.device_put((self.program, self.key, self.grid, self.common), device)
-        program, key, grid, common = self._placed[device]
-        outputs = _run_lanes(program, key, grid, common, start, stop - start, self.width, self.capacity)
-        return [np.asarray(output)[: stop - start] for output in outputs], time.perf_counter() - began
+        runners = self._on(device)
+        if len(runners) == 1 and self._study.variants[0].section.cells is None:
+            outputs = narrowing(functools.partial(runners[0].run, start, stop), runners[0].width)
+        else:
+            outputs = self._run_sections(start, stop, runners)
+        longest = min(runner.capacity for runner in runners)
+        return Done(outputs, time.perf_counter() - began, self.unit(device), longest, threading.get_ident())
+
+    def _run_sections(self, start: int, stop: int, runners: list[_Runner]) -> list[np.ndarray]:
+        outputs = [np.zeros((stop - start, *shape), dtype) for shape, dtype in self._study.outputs]
+        total = self._study.grid.cells
+        for variant, runner in zip(self._study.variants, runners, strict=True):
+            cells: Any = variant.section.cells
+            # A section's lanes keep their order, so those of a task are consecutive in its own numbering.
+            first, last = (lane // total * len(cells) + int(cells.searchsorted(lane % total)) for lane in (start, stop))
+            if first < last:
+                replications, ranks = np.divmod(np.arange(first, last), len(cells))
+                found = narrowing(functools.partial(runner.run, first, last), runner.width)
+                for position, output in zip(variant.outline.positions, found, strict=True):
+                    outputs[position][replications * total + cells[ranks] - start] = output
+        return outputs

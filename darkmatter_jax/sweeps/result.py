@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,24 +12,14 @@ import numpy as np
 from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import listing, require_level
 from darkmatter_jax.inputs.parameters import element_names
-from darkmatter_jax.report import Printable
 from darkmatter_jax.status import Status
 from darkmatter_jax.sweeps.grid import Grid
+from darkmatter_jax.sweeps.intervals import HalfWidths
+from darkmatter_jax.sweeps.table import paper_table
+from darkmatter_jax.sweeps.trees import named
 
 if TYPE_CHECKING:
     import pandas
-
-
-def _named(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested dicts and lists, under names such as ``fit.params.mu``."""
-    if isinstance(node, Mapping):
-        for name, child in node.items():
-            yield from _named(child, f"{path}.{name}" if path else str(name))
-    elif isinstance(node, list | tuple):
-        for index, child in enumerate(node):
-            yield from _named(child, f"{path or 'value'}[{index}]")
-    else:
-        yield path, node
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -38,20 +28,23 @@ class Sweep:
 
     Attributes:
         values: The function's pytree. Each array gains the grid's axes, in your order, and then the replications.
+            If its structure differs between cells, as a fit's does with the sample size, this equals ``tidy``.
         tidy: The same as plain dicts and lists of arrays, with each result object reduced to its main fields.
         grid: The cells.
         replications: How many times each cell was run.
+        half_widths: A function from a level to the half-widths of the fits' confidence intervals.
     """
 
     values: Any
     tidy: Any
     grid: Grid
     replications: int
+    half_widths: HalfWidths = lambda _: {}
 
     def _columns(self, tree: Any) -> dict[str, np.ndarray]:
         """Each element of each array, with shape (cells, replications)."""
         columns, axes = {}, len(self.grid.shape) + 1
-        for path, leaf in _named(tree):
+        for path, leaf in named(tree):
             flat = np.reshape(np.asarray(leaf), (self.grid.cells, leaf.shape[axes - 1], -1))
             _joined(
                 columns,
@@ -74,7 +67,7 @@ class Sweep:
         lanes = self.grid.cells, self.replications
         return {
             path.removesuffix("status"): codes.reshape(*lanes, -1).max(axis=2)
-            for path, codes in _named(self.tidy)
+            for path, codes in named(self.tidy)
             if _is_status(path, codes)
         }
 
@@ -84,7 +77,7 @@ class Sweep:
             lambda first, codes: np.where(first == Status.OK, codes, first), self._statuses().values(), none
         )
 
-    def _successes(self) -> dict[str, np.ndarray]:
+    def successes(self) -> dict[str, np.ndarray]:
         """Each number in the output, with shape (cells, replications), and NaN where its run failed."""
         statuses, overall, columns = self._statuses(), self._first_failure(), {}
         for name, column in self._columns(self.tidy).items():
@@ -93,6 +86,8 @@ class Sweep:
                 owner = max(filter(name.startswith, statuses), key=len, default=None)
                 columns[name] = np.where((overall if owner is None else statuses[owner]) == Status.OK, column, np.nan)
         return columns
+
+    _successes = successes
 
     @property
     def failures(self) -> dict[Status, int]:
@@ -129,9 +124,9 @@ class Sweep:
 
     def _outcomes(self, truth: Any, level: float) -> Iterator[tuple[str, str, np.ndarray]]:
         """Each quantity and measure, with its (cells, replications) outcomes. NaN marks a lane that does not count."""
-        columns, widths = self._columns(self.tidy), self._columns(_half_widths(self.values, level))
+        columns, widths = self._columns(self.tidy), self._columns(self.half_widths(level))
         true = {} if truth is None else self._true_columns(truth)
-        unused, successes = set(true), self._successes()
+        unused, successes = set(true), self.successes()
         for name, column in columns.items():
             if _is_status(name, column):
                 yield from ((name, Status(code).name, column == code) for code in np.unique(column).tolist() if code)
@@ -145,7 +140,7 @@ class Sweep:
             unused.discard(match)
             yield name, "bias", (error := column - true[match])
             if name in widths:
-                lacking = np.isnan(widths[name])
+                lacking = np.isnan(widths[name]) | np.isnan(column)
                 yield name, "coverage", np.where(lacking, np.nan, np.abs(error) <= widths[name])
                 if np.any(lacking & ~np.isnan(column)):
                     yield name, "no interval", np.where(np.isnan(column), np.nan, lacking)
@@ -173,6 +168,29 @@ class Sweep:
                 pandas.DataFrame(_joined(self._points(1), {"quantity": quantity, "measure": measure} | statistics))
             )
         return pandas.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+    def to_latex(
+        self,
+        truth: Any | Callable[[dict[str, Any]], Any] = None,
+        level: float = 0.95,
+        *,
+        quantities: Sequence[str] | None = None,
+        notes: bool = True,
+    ) -> str:
+        """The summary as a paper prints it, for a LaTeX ``table`` environment. No package is needed.
+
+        Args:
+            truth: As for ``summary``.
+            level: As for ``summary``.
+            quantities: The columns of ``to_frame()`` to show. By default, those that have a true value, the tests and
+                the failures; or all, if nothing has a true value and there is no test.
+            notes: Whether to add a note on the replications and the errors.
+
+        Returns:
+            A table with a row for each cell, and Monte Carlo errors in parentheses.
+        """
+        report = paper_table(self.summary(truth, level), self.grid.cells, self.replications, level, quantities)
+        return report.latex(notes)
 
     def __repr__(self) -> str:
         failures = ", ".join(f"{count:,} {status.name}" for status, count in self.failures.items()) or "none"
@@ -202,13 +220,3 @@ def _truth_for(name: str, true: dict[str, np.ndarray]) -> str | None:
     _, found, parameter = f".{name}".partition(".params")
     candidates = [name, parameter[1:] if parameter.startswith(".") else f"value{parameter}"] if found else [name]
     return next((candidate for candidate in candidates if candidate in true), None)
-
-
-def _half_widths(node: Any, level: float) -> Any:
-    """The half-widths of every fit's confidence intervals, under the names of its estimates."""
-    if isinstance(node, Printable):
-        return node.half_widths(level)
-    node = node._asdict() if hasattr(node, "_asdict") else node
-    if isinstance(node, Mapping):
-        return {name: _half_widths(child, level) for name, child in node.items()}
-    return [_half_widths(child, level) for child in node] if isinstance(node, list | tuple) else {}

@@ -1,108 +1,145 @@
-"""Where the tasks of a sweep run: threads over the local cores and devices, or the user's executor."""
+"""Cut a sweep into short tasks, and run them on threads over the local cores and devices, or on any other workers."""
 
+import collections
 import contextlib
-import functools
-import itertools
-import threading
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, Protocol
 
-import cloudpickle
-import jax
-import numpy as np
+from darkmatter_jax.runtime.devices import Device, Slots, local_devices
+from darkmatter_jax.sweeps.checkpoint import Task
+from darkmatter_jax.sweeps.kernel import Done, Kernel, Work
+from darkmatter_jax.sweeps.remote import RemoteWorkers
+from darkmatter_jax.sweeps.study import Study
 
-from darkmatter_jax.runtime.batching import cores
-from darkmatter_jax.sweeps.kernel import Kernel
-
-# Long enough to hide a dispatch or a file, and short enough that an interruption loses little.
-_LOCAL_TASK_SECONDS, _REMOTE_TASK_SECONDS = 0.25, 2.0
-_thread_numbers, _this_thread, _loading = itertools.count(), threading.local(), threading.Lock()
+_MOST_GROWTH = 16
+# Tasks shrink towards the end, so that all workers finish together, but only to this share of their usual duration.
+_SHORTEST = 0.05
 
 
-class Workers(NamedTuple):
-    """How to start a task, how many can run at once, and how long each should take."""
+class Workers(Protocol):
+    """Somewhere to run tasks."""
 
-    submit: Callable[..., Future[Any]]
-    slots: int
-    seconds: float
+    slots: int  # how many are known to run at once
+    unit: int  # the length of the first
+    seconds: float  # how long each should take
 
+    def submit(self, start: int, stop: int, *, again: bool = False) -> Future[Any]:
+        """Start a task. It gives a ``Done``, or None if it must be submitted ``again``."""
+        ...
 
-def _run_here(kernel: Kernel, start: int, stop: int) -> tuple[list[np.ndarray], float]:
-    """Run a task on this thread's device."""
-    if not hasattr(_this_thread, "number"):
-        _this_thread.number = next(_thread_numbers)
-    devices = jax.local_devices()
-    return kernel.run(start, stop, devices[_this_thread.number % len(devices)])
+    def close(self) -> None: ...
 
 
-@functools.lru_cache(maxsize=2)
-def _unpack(payload: bytes) -> Kernel:
-    *arguments, identity = cloudpickle.loads(payload)
-    kernel = Kernel(*arguments)
-    if kernel.identity != identity:
-        raise RuntimeError(
-            "The function does something else on a worker. Give workers the same versions of JAX and of your modules, "
-            "and the same kind of device; a module's global that you changed here is not changed there."
-        )
-    return kernel
+class LocalWorkers:
+    """Threads of this process."""
 
+    # Long enough to hide a dispatch or a file, and short enough that an interruption loses little.
+    seconds = 0.25
 
-def _run_remotely(payload: bytes, start: int, stop: int) -> tuple[list[np.ndarray], float]:
-    # A worker in single precision would draw other random numbers, with no error.
-    jax.config.update("jax_enable_x64", True)
-    with _loading:
-        kernel = _unpack(payload)
-    return _run_here(kernel, start, stop)
+    def __init__(self, study: Study, lanes: int, chunk_size: int | None, threads: Executor | None) -> None:
+        devices: list[Device] = local_devices()
+        self._kernel = Kernel(study, Work(lanes, len(devices), chunk_size))
+        self._places = Slots(devices, self._kernel.host_bytes)
+        self.slots = self._places.count
+        self.unit = self._kernel.unit(devices[0])
+        self._own = ThreadPoolExecutor(self.slots)
+        self._threads = threads or self._own
+
+    def _run(self, start: int, stop: int) -> Done:
+        with self._places.take() as device:
+            return self._kernel.run(start, stop, device)
+
+    def submit(self, start: int, stop: int, *, again: bool = False) -> Future[Any]:
+        return self._threads.submit(self._run, start, stop)
+
+    def close(self) -> None:
+        # After Ctrl-C, a thread may be in a long compilation.
+        self._own.shutdown(wait=False)
 
 
 def require_executor(executor: Any) -> None:
-    """Refuse at once an executor that could not work."""
+    """Refuse at once what is no executor."""
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError("`executor` must be a concurrent.futures executor. For Dask, give client.get_executor().")
-    if isinstance(executor, ProcessPoolExecutor) and executor._mp_context.get_start_method() == "fork":  # pyright: ignore
-        raise ValueError(
-            "A forked process would hang JAX. Leave `executor` out to use every core, or make the pool with "
-            'mp_context=multiprocessing.get_context("spawn").'
-        )
 
 
-@contextlib.contextmanager
-def workers(kernel: Kernel, executor: Any, recipe: tuple[Any, ...]) -> Iterator[Workers]:
-    """The workers for a kernel. ``recipe`` holds the arguments that make the same kernel elsewhere."""
-    if executor is None:
-        slots = max(jax.local_device_count(), cores() if jax.default_backend() == "cpu" else 1)
-        with ThreadPoolExecutor(slots) as pool:
-            yield Workers(functools.partial(pool.submit, _run_here, kernel), slots, _LOCAL_TASK_SECONDS)
-    elif isinstance(executor, ThreadPoolExecutor):
-        yield Workers(functools.partial(executor.submit, _run_here, kernel), executor._max_workers, _LOCAL_TASK_SECONDS)
-    else:
-        payload = cloudpickle.dumps((*recipe, kernel.identity))
-        # A cluster can grow while the sweep runs, so keep more tasks queued than it has threads now.
-        threads = sum(executor._client.nthreads().values()) if hasattr(executor, "_client") else 0
-        slots = getattr(executor, "_max_workers", max(threads, 32))
-        yield Workers(functools.partial(executor.submit, _run_remotely, payload), slots, _REMOTE_TASK_SECONDS)
+def workers(study: Study, lanes: int, chunk_size: int | None, executor: Executor | None) -> Any:
+    """A context that gives the ``Workers`` for a study."""
+    if executor is None or isinstance(executor, ThreadPoolExecutor):
+        return contextlib.closing(LocalWorkers(study, lanes, chunk_size, executor))
+    return contextlib.closing(RemoteWorkers(study, lanes, chunk_size, executor))
 
 
-def completed(
-    pool: Workers, gaps: list[tuple[int, int]], kernel: Kernel, length: int | None
-) -> Generator[tuple[int, int, list[np.ndarray]]]:
-    """Run the lanes in the gaps and yield each task as it ends. With no ``length``, tasks grow to a useful duration."""
-    pending: dict[Future[Any], tuple[int, int]] = {}
-    gaps, left, size = gaps[::-1], sum(stop - start for start, stop in gaps), length or kernel.width
+class _Pace:
+    """Chooses the length of each task from how long the last one took."""
+
+    def __init__(self, pool: Workers) -> None:
+        self._pool = pool
+        self._unit = pool.unit
+        self._usual = pool.unit
+        self._least = pool.unit
+        self._places: set[Any] = set()
+
+    @property
+    def slots(self) -> int:
+        """An executor does not say how many workers it has, and a cluster can grow, so count them as they come."""
+        return max(self._pool.slots, len(self._places))
+
+    def length(self, left: int) -> int:
+        share = max(left // (2 * self.slots), min(self._least, left // self.slots), 1)
+        return self._unit * -(-min(self._usual, share) // self._unit)
+
+    def observe(self, lanes: int, done: Done) -> None:
+        self._places.add(done.place)
+        self._unit = done.unit
+        lanes = max(lanes, done.unit)
+        in_time = lanes * self._pool.seconds / done.seconds
+        self._usual = max(int(min(in_time, _MOST_GROWTH * lanes, done.longest)), 1)
+        self._least = int(_SHORTEST * in_time)
+
+
+class _Piece(NamedTuple):
+    lanes: range
+    chunk: range  # the lanes that are saved together
+
+
+def _pieces(gaps: list[range], chunk_size: int | None, pace: _Pace) -> Iterator[_Piece]:
+    """A long chunk is run in pieces, since compiled code cannot be interrupted."""
+    left = sum(map(len, gaps))
+    for gap in gaps:
+        for offset in range(0, len(gap), chunk_size or len(gap)):
+            chunk = gap[offset:][:chunk_size]
+            rest = chunk
+            while rest:
+                lanes = rest[: pace.length(left)]
+                rest = rest[len(lanes) :]
+                left -= len(lanes)
+                yield _Piece(lanes, chunk if chunk_size else lanes)
+
+
+def completed(pool: Workers, gaps: list[range], chunk_size: int | None) -> Generator[tuple[Task, range]]:
+    """Run the lanes in the gaps. Yield each task as it ends, with the chunk that it completes or an empty range."""
+    pace = _Pace(pool)
+    pieces = _pieces(gaps, chunk_size, pace)
+    pending: dict[Future[Any], _Piece] = {}
+    finished: collections.Counter[range] = collections.Counter()
     try:
-        while gaps or pending:
-            while gaps and len(pending) < 2 * pool.slots:
-                start, end = gaps.pop()
-                # Tasks shrink towards the end, so that all workers finish together.
-                share = kernel.width * -(-min(size, left // (2 * pool.slots) + 1) // kernel.width)
-                stop = min(start + (length or min(share, kernel.capacity)), end)
-                gaps += [(stop, end)] if stop < end else []
-                pending[pool.submit(start, stop)], left = (start, stop), left - (stop - start)
-            for future in wait(pending, return_when=FIRST_COMPLETED).done:
-                (start, stop), (outputs, seconds) = pending.pop(future), future.result()
-                size = max(int((stop - start) * min(pool.seconds / seconds, 16)), kernel.width)
-                yield start, stop, outputs
+        while True:
+            while len(pending) < 2 * pace.slots and (piece := next(pieces, None)):
+                pending[pool.submit(piece.lanes.start, piece.lanes.stop)] = piece
+            if not pending:
+                return
+            # On Windows, a wait with no timeout does not see Ctrl-C.
+            for future in wait(pending, timeout=1, return_when=FIRST_COMPLETED).done:
+                lanes, chunk = piece = pending.pop(future)
+                if (done := future.result()) is None:
+                    pending[pool.submit(lanes.start, lanes.stop, again=True)] = piece
+                    continue
+                pace.observe(len(lanes), done)
+                finished[chunk] += len(lanes)
+                is_whole = finished[chunk] == len(chunk) and finished.pop(chunk)
+                yield Task(lanes.start, lanes.stop, done.outputs), chunk if is_whole else range(0)
     finally:
         for future in pending:
             future.cancel()

@@ -1,15 +1,14 @@
 import io
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import location, run_python
+from helpers import location
 from numpy.testing import assert_allclose, assert_array_equal
 
 import darkmatter_jax as dm
@@ -149,7 +148,8 @@ def test_other_result_objects():
     [
         ({"grid": {}}, "empty"),
         ({"grid": {"scale": []}}, "empty: 'scale'"),
-        ({"grid": {"scale": ["low"]}}, "'scale' holds text"),
+        ({"grid": {"scale": [abs]}}, "'scale' holds a builtin"),
+        ({"grid": {"scale": ["low", abs]}}, "Give text or a number"),
         ({"grid": [{"a": 1}, {"b": 1}]}, "lack"),
         ({"fn": lambda key, p: 1 if p["scale"] > 1 else 0}, "could not trace"),
         ({"fn": lambda key, p: jnp.zeros(p["location"])}, "one call for each shape"),
@@ -166,6 +166,7 @@ def test_bad_input(options, message):
         run(**options)
 
 
+@pytest.mark.slow
 def test_progress_shows_only_on_a_terminal(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
@@ -179,52 +180,6 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
         with ThreadPoolExecutor(1) as pool:
             run(slow, {"a": [1.0, 2.0, 3.0, 4.0]}, replications=1, chunk_size=1, executor=pool)
         assert ("run/s" in stream.getvalue()) == shown
-
-
-def test_process_pools_work_or_are_refused():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, pytest.raises(ValueError, match="spawn"):
-        run(executor=pool)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        found = run(lambda key, point: jax.random.normal(key), executor=pool)
-    assert_array_equal(found.values, run(lambda key, point: jax.random.normal(key)).values)
-
-
-def test_every_device_works_and_gives_the_same_values():
-    output = run_python("""
-import darkmatter_jax as dm, jax
-from darkmatter_jax.sweeps.kernel import Kernel
-jax.config.update("jax_num_cpu_devices", 3)
-used, run = set(), Kernel.run
-Kernel.run = lambda self, start, stop, device: used.add(device.id) or run(self, start, stop, device)
-draw = lambda key, p: jax.random.normal(key)
-result = dm.sweep(draw, {"a": [0]}, key=jax.random.key(0), replications=99, chunk_size=3)
-print(len(used), repr(float(result.values.sum())))
-""")
-    expected = run(lambda key, p: jax.random.normal(key), {"a": [0]}, replications=99).values.sum()
-    assert_allclose(list(map(float, output.split())), [3, expected])
-
-
-def test_a_dask_cluster_survives_the_loss_of_a_worker(tmp_path):
-    run_python(f"""
-import os, pathlib, threading, time
-import darkmatter_jax as dm, jax, numpy as np, psutil
-from distributed import Client
-folder, killed = pathlib.Path({str(tmp_path)!r}), []
-def run(**options):
-    draw = lambda key, point: point["scale"] * jax.random.normal(key, (100_000,)).mean()
-    grid = {{"scale": [1.0, 2.0]}}
-    return dm.sweep(draw, grid, key=jax.random.key(0), replications=300, chunk_size=10, **options).values
-def kill(pid):
-    while not (saved := len(list(folder.glob("lanes-*")))):
-        time.sleep(0.005)
-    psutil.Process(pid).kill()
-    killed.append(saved)
-with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client:
-    threading.Thread(target=kill, args=[min(client.run(os.getpid).values())], daemon=True).start()
-    values = run(executor=client.get_executor(), checkpoint=folder)
-assert killed[0] < 30
-np.testing.assert_allclose(values, run(), rtol=1e-11)
-""")
 
 
 def test_whole_numbers_in_the_grid_are_real_and_the_grid_is_the_sweep_s_own():
