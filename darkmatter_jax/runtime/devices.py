@@ -67,7 +67,7 @@ def largest_bytes(jaxpr: Any, on_cpu: bool) -> int:
         if equation.params.get("branches_platforms") == (("cpu",), None):
             inner = inner[:1] if on_cpu else inner[1:]
         made = (8 * getattr(variable.aval, "size", 0) for variable in equation.outvars)
-        largest = max(largest, *made, *(largest_bytes(part, on_cpu) for part in inner), 0)
+        largest = max(largest, *made, *(largest_bytes(part, on_cpu) for part in inner), 8)
     return largest
 
 
@@ -92,6 +92,14 @@ class Slots:
             yield device
         finally:
             self._free.put(device)
+
+
+def fitting(compile_at: Callable[[int], Any], width: int, device: Device) -> int:
+    """The width, reduced until the compiled program takes at most half of the device's free memory."""
+    room = free_memory(device) / 2
+    while width > 1 and (needed := getattr(compile_at(width).memory_analysis(), "temp_size_in_bytes", 0)) > room:
+        width = max(min(width // 2, int(width * room / needed)), 1)
+    return width
 
 
 def narrowing(attempt: Callable[[int], T], width: int) -> T:

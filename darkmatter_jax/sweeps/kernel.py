@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.runtime.compilation import compiled
-from darkmatter_jax.runtime.devices import Device, chunk_size, is_cpu, largest_bytes, most_lanes, narrowing
+from darkmatter_jax.runtime.devices import Device, chunk_size, fitting, is_cpu, largest_bytes, most_lanes, narrowing
 from darkmatter_jax.runtime.tracing import Program
 from darkmatter_jax.sweeps.grid import Grid
 from darkmatter_jax.sweeps.study import Study, Variant
@@ -34,6 +34,10 @@ class Work(NamedTuple):
     lanes: int
     devices: int
     chunk_size: int | None
+
+    def part(self, share: float) -> "Work":
+        """The work of a section that has this share of the cells."""
+        return Work(math.ceil(self.lanes * share), self.devices, self.chunk_size and math.ceil(self.chunk_size * share))
 
 
 class Done(NamedTuple):
@@ -97,36 +101,42 @@ class _Runner:
     """One variant on one device."""
 
     def __init__(self, study: Study, variant: Variant, work: Work, device: Device) -> None:
-        inputs = _Inputs(variant.program, study.key, study.traced_grid, study.common, variant.section.cells)
-        self._inputs = jax.device_put(inputs, device)
-        self.share = 1 if inputs.cells is None else len(inputs.cells) / study.grid.cells
-        own = Work(
-            math.ceil(work.lanes * self.share),
-            work.devices,
-            work.chunk_size and math.ceil(work.chunk_size * self.share),
+        code = variant.program.code
+        cells = variant.section.cells
+        self._device = device
+        self._inputs = jax.device_put(
+            _Inputs(variant.program, study.key, study.traced_grid, study.common, cells), device
         )
-        self.width = width_for(_lane_bytes(study, variant, is_cpu(device)), own, is_cpu(device))
-        output_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in variant.program.code.outputs)
+        output_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in code.outputs)
         self._room = max(_CAPACITY_BYTES // max(output_bytes, 8), 1)
+        # A CPU's width is set by its cache, far below its memory.
+        self._fits = is_cpu(device)
+        self.share = 1 if cells is None else len(cells) / study.grid.cells
+        self.width = width_for(largest_bytes(code.jaxpr, is_cpu(device)), work.part(self.share), is_cpu(device))
 
-    @property
-    def capacity(self) -> int:
+    def capacity(self, width: int) -> int:
         """The most lanes in one call of the compiled code."""
-        return self.width * -(-self._room // self.width)
+        return width * -(-self._room // width)
 
-    def run(self, start: int, stop: int, width: int) -> list[np.ndarray]:
-        self.width = width
-        capacity = width * -(-self._room // width)
+    def run(self, start: int, stop: int) -> list[np.ndarray]:
+        """The outputs of these lanes of the section."""
+        if not self._fits:
+            self.width = fitting(self._compile, self.width, self._device)
+            self._fits = True
+        return narrowing(functools.partial(self._run_at, start, stop), self.width)
+
+    def _compile(self, width: int) -> Any:
+        return _run_lanes.lower(self._inputs, 0, 1, width, self.capacity(width)).compile()  # pyright: ignore
+
+    def _run_at(self, start: int, stop: int, width: int) -> list[np.ndarray]:
+        self.width = min(self.width, width)
+        capacity = self.capacity(width)
         pieces = []
         for first in range(start, stop, capacity):
             count = min(capacity, stop - first)
             outputs = _run_lanes(self._inputs, first, count, width, capacity)
             pieces.append([np.asarray(output)[:count] for output in outputs])
         return pieces[0] if len(pieces) == 1 else [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
-
-
-def _lane_bytes(study: Study, variant: Variant, on_cpu: bool) -> int:
-    return largest_bytes(jax.make_jaxpr(lambda arguments: variant.program(arguments))(study.arguments).jaxpr, on_cpu)
 
 
 class Kernel:
@@ -137,11 +147,6 @@ class Kernel:
         self._work = work
         self._runners: dict[Device, list[_Runner]] = {}
         self._preparing = threading.Lock()
-
-    @functools.cached_property
-    def host_bytes(self) -> int:
-        """The size of the largest array that a run makes on a CPU."""
-        return max(_lane_bytes(self._study, variant, True) for variant in self._study.variants)
 
     def _on(self, device: Device) -> list[_Runner]:
         with self._preparing:
@@ -159,11 +164,11 @@ class Kernel:
         """The outputs of these lanes."""
         began = time.perf_counter()
         runners = self._on(device)
-        if len(runners) == 1 and self._study.variants[0].section.cells is None:
-            outputs = narrowing(functools.partial(runners[0].run, start, stop), runners[0].width)
+        if self._study.variants[0].section.cells is None:
+            outputs = runners[0].run(start, stop)
         else:
             outputs = self._run_sections(start, stop, runners)
-        longest = min(runner.capacity for runner in runners)
+        longest = min(runner.capacity(runner.width) for runner in runners)
         return Done(outputs, time.perf_counter() - began, self.unit(device), longest, threading.get_ident())
 
     def _run_sections(self, start: int, stop: int, runners: list[_Runner]) -> list[np.ndarray]:
@@ -175,7 +180,7 @@ class Kernel:
             first, last = (lane // total * len(cells) + int(cells.searchsorted(lane % total)) for lane in (start, stop))
             if first < last:
                 replications, ranks = np.divmod(np.arange(first, last), len(cells))
-                found = narrowing(functools.partial(runner.run, first, last), runner.width)
+                found = runner.run(first, last)
                 for position, output in zip(variant.outline.positions, found, strict=True):
                     outputs[position][replications * total + cells[ranks] - start] = output
         return outputs

@@ -39,7 +39,7 @@ class Sweep:
     tidy: Any
     grid: Grid
     replications: int
-    half_widths: HalfWidths = lambda _: {}
+    half_widths: HalfWidths = dataclasses.field(default_factory=lambda: lambda _: {})
 
     def _columns(self, tree: Any) -> dict[str, np.ndarray]:
         """Each element of each array, with shape (cells, replications)."""

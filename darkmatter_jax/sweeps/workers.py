@@ -40,7 +40,7 @@ class LocalWorkers:
     def __init__(self, study: Study, lanes: int, chunk_size: int | None, threads: Executor | None) -> None:
         devices: list[Device] = local_devices()
         self._kernel = Kernel(study, Work(lanes, len(devices), chunk_size))
-        self._places = Slots(devices, self._kernel.host_bytes)
+        self._places = Slots(devices, max(variant.program.code.largest_bytes for variant in study.variants))
         self.slots = self._places.count
         self.unit = self._kernel.unit(devices[0])
         self._own = ThreadPoolExecutor(self.slots)

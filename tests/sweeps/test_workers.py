@@ -13,6 +13,7 @@ from helpers import run_python
 from numpy.testing import assert_allclose, assert_array_equal
 
 import darkmatter_jax as dm
+from darkmatter_jax.runtime import devices
 from darkmatter_jax.sweeps import kernel, remote
 from darkmatter_jax.sweeps.kernel import Work, width_for
 
@@ -64,6 +65,22 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_narrower(monkeypatch):
     expected = run().values
     monkeypatch.setattr(kernel, "_run_lanes", limited)
     assert_allclose(run().values, expected, rtol=1e-13)
+
+
+def test_an_accelerator_s_width_follows_the_compiled_program_s_memory(monkeypatch):
+    def median(key, point):
+        return jax.numpy.sort(jax.random.normal(key, (1000,)))[500]
+
+    def watched(*arguments, run=kernel._run_lanes):
+        widths.add(arguments[3])
+        return run(*arguments)
+
+    widths, watched.lower = set(), kernel._run_lanes.lower
+    monkeypatch.setattr(kernel, "_run_lanes", watched)
+    monkeypatch.setattr(kernel, "is_cpu", lambda _: False)
+    monkeypatch.setattr(devices, "free_memory", lambda _: 10**6)
+    run(median)
+    assert 1 < min(widths) <= max(widths) < 10**6 / 2 / 8000
 
 
 def test_a_checkpoint_resumes_with_an_accelerator_s_policy(tmp_path, monkeypatch):
