@@ -3,8 +3,9 @@
 from darkmatter_jax.calibration.least_fragile import LeastFragile, least_fragile
 from darkmatter_jax.economies.annual import AnnualMoments
 from darkmatter_jax.economies.bill_rate import BillRate
-from darkmatter_jax.economies.data.united_states import us_quarterly
+from darkmatter_jax.economies.data.united_states import us_annual, us_quarterly
 from darkmatter_jax.economies.economy import Economy
+from darkmatter_jax.economies.habit.economy import Habit
 from darkmatter_jax.economies.long_run_risk.economy import LongRunRisk
 from darkmatter_jax.economies.rare_disaster.economy import RareDisaster
 from darkmatter_jax.economies.rare_disaster.posterior import DisasterPosteriors, disaster_posteriors
@@ -15,11 +16,13 @@ __all__ = [
     "BillRate",
     "DisasterPosteriors",
     "Economy",
+    "Habit",
     "LeastFragile",
     "LongRunRisk",
     "RareDisaster",
     "TimeVaryingDisaster",
     "disaster_posteriors",
     "least_fragile",
+    "us_annual",
     "us_quarterly",
 ]

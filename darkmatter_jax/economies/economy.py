@@ -1,8 +1,9 @@
-"""What every economy has: parameters, a simulator and a model. Its population fragility follows from those."""
+"""What every economy has: parameters, a solution, a simulator and a model. Its fragility follows from those."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,65 +12,116 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.covariance import HAC, Covariance
+from darkmatter_jax.economies.annual import AnnualMoments, annual_moments, to_years
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inference.moment_tests import s_test
 from darkmatter_jax.inputs.arrays import as_real
-from darkmatter_jax.inputs.checks import require, require_64_bit, require_choice, suggests_keywords
+from darkmatter_jax.inputs.checks import require, require_64_bit, require_choice, require_count, suggests_keywords
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.measure.fragility import population_fragility
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.simulated import PATHS, PERIODS, simulated_fragility
 from darkmatter_jax.moments.model import Model, require_model
 from darkmatter_jax.runtime.compilation import compiled
-from darkmatter_jax.status import has_failed, is_traced, nan_unless
+from darkmatter_jax.shapes import Code, Flag
+from darkmatter_jax.solvers.ratios import Claim, Solution
+from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
+
+T = TypeVar("T")
 
 Values = Mapping[str, Any]
 """Parameters or columns, by name."""
+
+# These members are true of one model and one simulator, and may be false of a subclass's.
+_SHORTCUTS = ("quadrature", "covariance", "added_noise")
+
+
+class Prices(NamedTuple):
+    """Prices per period, in logs."""
+
+    risk_free_rate: Array
+    equity_premium: Array  # the log of the expected gross return, less the risk-free rate
+    log_price_dividend: Array  # the price over one period's dividend
 
 
 class Economy(eqx.Module):
     """A calibrated economy. Subclass it, and give it ``defaults``, a ``model`` and ``simulate``.
 
     It is then built with any changes to its defaults as keywords, which may be traced. A subclass can also give
-    ``requirements`` to refuse bad calibrations, ``quadrature`` to be measured without simulation, and ``prices``
-    for ``least_fragile`` to target.
+    ``solve`` for its equilibrium, ``requirements`` to refuse bad calibrations, ``quadrature`` to be measured without
+    simulation, and ``prices`` for ``least_fragile`` to target. ``class Mine(Economy, pure=True)`` promises that no
+    member reads a global, so that its quadrature is traced only once. A subclass does not inherit that promise.
 
     Attributes:
         defaults: Every parameter's name and default value, a number or an array.
         covariance: How the moments' long-run covariance is estimated. The default allows for serial correlation.
+        periods_per_year: How many of the simulator's periods ``simulate_annual`` adds up.
+        pricing_parameters: Those on which prices depend and cash flows do not, such as preferences.
+        settings: Those that are no part of the economics, such as added noise and floors.
+        added_noise: The setting that scales noise which is added to prices only to keep ``model`` from being singular.
     """
 
     defaults: ClassVar[Values] = {}
     covariance: ClassVar[Covariance] = HAC()
+    periods_per_year: ClassVar[int | None] = None
+    pricing_parameters: ClassVar[tuple[str, ...]] = ()
+    settings: ClassVar[tuple[str, ...]] = ()
+    added_noise: ClassVar[str | None] = None
+
+    _pure: ClassVar[bool] = False
+    _written_for: ClassVar[dict[str, tuple[Any, Any, Any]]] = {}  # each shortcut, with its model and simulator
 
     values: dict[str, Any]
+
+    def __init_subclass__(cls, pure: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._pure = pure
+        cls._written_for = cls._written_for | {
+            name: (getattr(cls, name), cls.model, cls.simulate)
+            for name in _SHORTCUTS
+            if name in vars(cls) or name not in cls._written_for or getattr(cls, name) is not cls._written_for[name][0]
+        }
 
     def __init__(self, **calibration: Any) -> None:
         require_64_bit()
         require(bool(self.defaults), f"Give {type(self).__name__} `defaults`, a dict of its parameters' values.")
         self.values = self._converted({**self.defaults, **calibration})
-        self._refuse_if_invalid()
+        self._check_and_solve()
 
     def _converted(self, calibration: Values) -> dict[str, Any]:
         values = {}
         for name, given in calibration.items():
             require_choice("parameter", name, self.defaults)
-            value, shape = as_real(given, f"`{name}`"), np.shape(self.defaults[name])
+            value = as_real(given, f"`{name}`")
+            shape = np.shape(self.defaults[name])
             wanted = f"finite numbers of shape {shape}" if shape else "one finite number"
             holds = value.shape == shape and (is_traced(value) or np.isfinite(value))
             require(holds, f"`{name}` must be {wanted}. Use vmap for many.")
             values[name] = value
         return values
 
-    def _refuse_if_invalid(self) -> None:
+    def _check_and_solve(self) -> None:
         if not is_traced(self.values):
             for message, holds in self.requirements().items():
                 require(holds, message)
+        # It is kept outside the pytree, so that a derivative in the economy goes to its parameters.
+        vars(self)["_equilibrium"] = self.equilibrium
+        for solution in _solutions(self.equilibrium):
+            if not is_traced(self.values) and has_failed(solution):
+                raise ValueError(jax.device_get(solution).explanation())
+
+    def __repr__(self) -> str:
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        shown = {name: option for name, option in options.items() if name != "values" and name[0] != "_"}
+        shown |= {
+            name: value if is_traced(value) else np.asarray(value).tolist() for name, value in self.params.items()
+        }
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def replace(self, **changes: Any) -> Self:
-        """The same economy with some parameters changed."""
+        """The same economy with some parameters changed, solved again."""
         changed = eqx.tree_at(lambda economy: economy.values, self, self.values | self._converted(changes))
-        changed._refuse_if_invalid()
+        changed._check_and_solve()
         return changed
 
     @property
@@ -78,17 +130,41 @@ class Economy(eqx.Module):
         return {name: self.values[name] for name in self.defaults}
 
     @property
-    def is_valid(self) -> Array:
-        """Whether the calibration meets its requirements. Only a traced one can fail to, since others are refused."""
-        return _all_hold(list(self.requirements().values()), list(self.values.values()))
+    def equilibrium(self) -> Any:
+        """What ``solve`` gives at this calibration. It is found once, when the economy is built."""
+        if "_equilibrium" in vars(self):
+            return vars(self)["_equilibrium"]
+        solved = self.solve(self.params)
+        if not is_traced(solved):
+            vars(self)["_equilibrium"] = solved
+        return solved
+
+    @property
+    def status(self) -> Code:
+        """``INVALID_INPUT`` if a requirement fails, or else the status of the first solution that failed, or ``OK``."""
+        statuses = [solution.status for solution in _solutions(self.equilibrium)]
+        return _status(list(self.requirements().values()), list(self.values.values()), statuses)
+
+    @property
+    def is_valid(self) -> Flag:
+        """Whether ``status`` is ``OK``. Only a traced calibration can be invalid, since any other is refused."""
+        status = self.status
+        return status == Status.OK if is_traced(status) else jax.device_put(np.asarray(status) == Status.OK)
+
+    def checked(self, values: T) -> T:
+        """Any arrays as they are, or NaN in a lane whose calibration is not valid."""
+        valid = self.is_valid
+        return values if not is_traced(valid, self.values) and valid else nan_unless(valid, values)
 
     @property
     def checked_params(self) -> dict[str, Any]:
-        """``params``, or NaN in a lane whose calibration fails a requirement."""
-        valid = self.is_valid
-        if not is_traced(valid, self.values) and valid:
-            return self.params
-        return dict(zip(self.defaults, nan_unless(valid, list(self.params.values())), strict=True))
+        """``params``, or NaN in a lane whose calibration is not valid."""
+        return dict(zip(self.defaults, self.checked(list(self.params.values())), strict=True))
+
+    @property
+    def note(self) -> str:
+        """What a reader of this economy's results should know of how it is solved."""
+        return ""
 
     @property
     @abc.abstractmethod
@@ -98,6 +174,13 @@ class Economy(eqx.Module):
     @abc.abstractmethod
     def simulate(self, key: Array, n: int) -> Any:
         """``n`` periods of data, starting from the stationary distribution."""
+
+    def solve(self, params: Values) -> Any:
+        """The equilibrium at these parameters, as any pytree. The statuses of ``dm.solvers`` results in it are read.
+
+        The simulator and the prices use ``equilibrium``. Moments are given other parameters, so they call this.
+        """
+        return None
 
     def requirements(self) -> Mapping[str, Any]:
         """The conditions on a calibration, each under the message with which to refuse one that fails it."""
@@ -110,6 +193,46 @@ class Economy(eqx.Module):
     def prices(self) -> Any:
         """What the calibration implies for prices, as a dict or a named tuple of numbers."""
         return {}
+
+    def for_annual_data(self) -> Self:
+        """The version of this economy whose simulator makes annual data. For most, it is the economy itself."""
+        return self
+
+    def simulate_annual(self, key: Array, years: int) -> dict[str, Array]:
+        """Simulate the annual series of ``us_annual()``, with no added noise.
+
+        ``simulate`` must give the same five columns for each period, and the economy its ``periods_per_year``.
+
+        Args:
+            key: A JAX random key.
+            years: The length of the sample.
+
+        Returns:
+            ``consumption_growth`` and ``dividend_growth`` of the years' totals, the sums of ``market_return`` and
+            ``risk_free_rate``, and ``log_price_dividend``: the year's last price over its dividends. All are in logs.
+
+        Example:
+            >>> LongRunRisk().simulate_annual(jax.random.key(0), 89)["market_return"].shape  # doctest: +SKIP
+            (89,)
+        """
+        years = require_count("years", years, 1)
+        require(self.periods_per_year is not None, f"Give {type(self).__name__} `periods_per_year`: 12 for months.")
+        periods = require_count("periods_per_year", self.periods_per_year, 1)
+        return self.checked(to_years(self.for_annual_data().simulate(key, periods * (years + 1)), periods))
+
+    @suggests_keywords
+    def annual_moments(
+        self, key: Array, data: Any = None, *, years: int | None = None, samples: int = 200
+    ) -> AnnualMoments:
+        """The mean, deviation and autocorrelation of each series of ``simulate_annual``, over many samples.
+
+        Args:
+            key: A JAX random key.
+            data: Annual series in logs, to show beside the model's: any of the columns of ``us_annual()``.
+            years: The length of each sample. By default that of ``data``, or else 1,000.
+            samples: How many samples to simulate.
+        """
+        return annual_moments(self.simulate_annual, self.periods_per_year or 1, key, data, years, samples, self.note)
 
     def baseline_test(self, data: Any) -> HypothesisTest:
         """The S test that the baseline's moments hold in ``data`` at this calibration. Prices play no part."""
@@ -138,47 +261,77 @@ class Economy(eqx.Module):
         require_64_bit()
         require_choice("method", method, (None, "quadrature", "simulation"))
         require_model(self.model)
-        integrate = method == "quadrature" or (method is None and self._is_current("quadrature"))
+        integrate = method == "quadrature" or (method is None and self._still_applies("quadrature"))
         if integrate and (result := self._by_quadrature(feature)) is not None:
-            return result
+            return self._annotated(result)
         require(method != "quadrature", f"{type(self).__name__} has no `quadrature`. Leave `method` unset.")
         key = jax.random.key(0) if key is None else key
         options: dict[str, Any] = {"key": key, "paths": paths, "periods": periods, "valid": self.is_valid}
-        covariance = self.covariance if self._is_current("covariance") else HAC()
-        return simulated_fragility(self.model, self.params, self.simulate, covariance, feature, **options)
+        covariance = self.covariance if self._still_applies("covariance") else HAC()
+        result = simulated_fragility(self.model, self.params, self.simulate, covariance, feature, **options)
+        return self._annotated(result)
 
-    def _is_current(self, shortcut: str) -> bool:
-        """Whether no subclass has changed the moments or the simulator since this member was written for them."""
-        owners = (vars(owner) for owner in type(self).__mro__)
-        return shortcut in next(members for members in owners if {shortcut, "model", "simulate"} & set(members))
+    def _still_applies(self, shortcut: str) -> bool:
+        """Whether the model and the simulator are those that this member was written for."""
+        _, model, simulate = self._written_for[shortcut]
+        return type(self).model is model and type(self).simulate is simulate
 
     def _by_quadrature(self, feature: Feature | None) -> Fragility | None:
-        # Our own economies read no globals, so their trace can be kept. A user's is made afresh, as is an error's.
-        if feature is None and type(self).__module__.startswith("darkmatter_jax."):
-            result = _integrate_built_in(self)
+        if feature is None and self._pure:
+            result = _integrate_pure(self)
+            # A failure is worked out again outside compiled code, where it can be explained.
             if result is None or not has_failed(result):
                 return result
         return _integrate(self, feature)
+
+    def _annotated(self, result: Fragility) -> Fragility:
+        """The result with what its reader should know, and in a failed lane with the reason."""
+        notes = [self.note] if self.note else []
+        if self.added_noise and self._still_applies("added_noise"):
+            notes.append(
+                f"The states count as observed, and returns carry added noise. The dark matter is inversely "
+                f"proportional to the square of its size `{self.added_noise}`, so it is no property of the economy."
+            )
+        changes: dict[str, Any] = {"note": " ".join(notes)} if notes and hasattr(result, "note") else {}
+        if is_traced(result.status) and _solutions(self.equilibrium):
+            changes["status"] = jnp.where(self.is_valid, result.status, self.status)
+        return dataclasses.replace(result, **changes) if changes else result
+
+
+def _solutions(equilibrium: Any) -> list[Solution]:
+    leaves = jax.tree.leaves(equilibrium, is_leaf=lambda part: isinstance(part, Solution))
+    # A claim that is priced by a failed solution is not finite. It goes last, so that the cause is the one named.
+    return sorted((leaf for leaf in leaves if isinstance(leaf, Solution)), key=lambda leaf: isinstance(leaf, Claim))
 
 
 def _integrate(economy: Economy, feature: Feature | None) -> Fragility | None:
     if (rule := economy.quadrature()) is None:
         return None
-    weights = nan_unless(economy.is_valid, as_real(rule[1], "The quadrature's weights"))
+    weights = economy.checked(as_real(rule[1], "The quadrature's weights"))
     return population_fragility(economy.model, economy.params, rule[0], weights, feature)
 
 
 @compiled
-def _integrate_built_in(economy: Economy) -> Fragility | None:
-    return _integrate(economy, None)
+def _integrate_pure(economy: Economy) -> Fragility | None:
+    return _integrate(economy.replace(), None)
 
 
 @compiled
-def _all_hold(conditions: list[Any], values: list[Any]) -> Array:
-    return jnp.array([jnp.all(holds) for holds in (*conditions, *map(jnp.isfinite, values))]).all()
+def _status(conditions: list[Any], values: list[Any], solutions: list[Code]) -> Code:
+    holds = jnp.array([jnp.all(holds) for holds in (*conditions, *map(jnp.isfinite, values))]).all()
+    return first_failure((~holds, Status.INVALID_INPUT), *((status != Status.OK, status) for status in solutions))
 
 
 def preference_roles(preferences: str, uncertain: tuple[str, ...], known: tuple[str, ...]) -> dict[str, Any]:
     """A model's ``nuisance`` and ``fixed``, when the ``uncertain`` preferences are either as the user chooses."""
     require_choice("preferences option", preferences, ("nuisance", "fixed"))
     return {"nuisance": uncertain, "fixed": known} if preferences == "nuisance" else {"fixed": uncertain + known}
+
+
+def refined_if_coarse(solve: Callable[[Values, tuple[int, ...]], T], p: Values, nodes: tuple[int, ...]) -> T:
+    """``solve(p, nodes)``, or in a direct call where those prove too few, the same with half as many again."""
+    solved = solve(p, nodes)
+    too_few = (Status.COARSE_GRID, Status.NO_CONVERGENCE)
+    if not is_traced(solved) and any(int(solution.status) in too_few for solution in _solutions(solved)):
+        return solve(p, tuple(count * 3 // 2 for count in nodes))
+    return solved

@@ -10,7 +10,7 @@ from scipy import stats
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
-from darkmatter_jax.limits.draws import chi2_pairs
+from darkmatter_jax.numerics.normals import chi2_pairs
 
 KEY = jax.random.key(0)
 LEVELS = np.array([1e-12, 1e-4, 0.05, 0.4, 0.6, 0.95, 1 - 1e-9])

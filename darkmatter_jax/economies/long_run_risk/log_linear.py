@@ -15,16 +15,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from darkmatter_jax.economies.economy import Values
+from darkmatter_jax.economies.economy import Prices, Values
+from darkmatter_jax.economies.long_run_risk.states import innovations
+from darkmatter_jax.numerics.bisection import bisect
 from darkmatter_jax.numerics.implicit import implicit
 from darkmatter_jax.runtime.compilation import compiled
 
 # Log ratios of price to one period's payout. Seven rounds of 256 cells narrow this to rounding error.
 _LOG_RATIOS = (-8.0, 20.0)
-_CELLS, _ROUNDS = 256, 7
+_CELLS = 256
+_ROUNDS = 7
 
 
 class Affine(NamedTuple):
@@ -39,16 +41,39 @@ class Affine(NamedTuple):
         return self.mean + self.by_x * x + self.by_variance * variance_gap
 
 
-class Solution(NamedTuple):
+class LogLinearPrices(Prices):
+    """Prices per month, in logs, from the log-linear solution."""
+
+
+class LogLinearSolution(NamedTuple):
     """Prices per period, in logs. They are NaN if a claim has no finite price."""
 
     log_wealth_consumption: Array  # at the mean state
     log_price_dividend: Affine
     risk_free_rate: Affine
-    excess_return: Affine  # the expected log excess return
+    expected_excess_return: Affine  # in logs
     equity_premium: Array  # the log of the expected gross excess return, at the mean state
     x_loading: Array  # of the return on the innovation in x
     variance_loading: Array  # and on that in the variance
+
+    def prices(self, p: Values) -> Prices:
+        """The prices at x = 0 and the variance σ̄²."""
+        return LogLinearPrices(self.risk_free_rate.mean, self.equity_premium, self.log_price_dividend.mean)
+
+    def excess_return(self, p: Values, d: Values) -> Array:
+        """The log excess return that goes with a month's states and growth rates."""
+        consumption, x, risk, dividend = innovations(p, d)
+        news = p["phi_dc"] * consumption + self.x_loading * x + self.variance_loading * risk + dividend
+        return self.expected_excess_return.at(d["x"], d["variance"] - p["sigma"] ** 2) + news
+
+    def along(self, p: Values, path: Values) -> dict[str, Array]:
+        """The return, the risk-free rate and the closing price-dividend ratio of each month."""
+        rate = self.risk_free_rate.at(path["x"], path["variance"] - p["sigma"] ** 2)
+        return {
+            "market_return": self.excess_return(p, path) + rate,
+            "risk_free_rate": rate,
+            "log_price_dividend": self.log_price_dividend.at(path["next_x"], path["next_variance"] - p["sigma"] ** 2),
+        }
 
 
 def _wealth_risks(p: Values, log_ratio: Array) -> tuple[Array, Array, Affine]:
@@ -70,10 +95,14 @@ def _wealth_gap(p: Values, log_ratio: Array) -> Array:
     return _payout_yield(log_ratio) + jnp.log(p["delta"]) + (1 - 1 / p["psi"]) * certain_growth
 
 
-def _solution_at(p: Values, wealth_ratio: Array, equity_ratio: Array) -> Solution:
-    gamma, variance, variance_risk = p["gamma"], p["sigma"] ** 2, p["sigma_w"] ** 2
-    (a, b, risk), timing = _wealth_risks(p, wealth_ratio), gamma - 1 / p["psi"]
-    x_price, variance_price = timing * a, timing * b
+def _solution_at(p: Values, wealth_ratio: Array, equity_ratio: Array) -> LogLinearSolution:
+    gamma = p["gamma"]
+    variance = p["sigma"] ** 2
+    variance_risk = p["sigma_w"] ** 2
+    a, b, risk = _wealth_risks(p, wealth_ratio)
+    timing = gamma - 1 / p["psi"]
+    x_price = timing * a
+    variance_price = timing * b
     rate_slope = -(timing * (1 - gamma) * risk.by_variance + gamma**2 + x_price**2) / 2
     precaution = timing * (1 - gamma) * risk.mean + (gamma**2 + x_price**2) * variance
     mean_rate = p["mu_c"] / p["psi"] - jnp.log(p["delta"]) - (precaution + variance_price**2 * variance_risk) / 2
@@ -86,11 +115,11 @@ def _solution_at(p: Values, wealth_ratio: Array, equity_ratio: Array) -> Solutio
     by_variance = -(rate_slope + excess_slope) / (1 - kappa * p["nu"])
     loading = kappa * by_variance
     mean_excess = excess_slope * variance + (variance_price - loading / 2) * loading * variance_risk
-    return Solution(
+    return LogLinearSolution(
         log_wealth_consumption=wealth_ratio,
         log_price_dividend=Affine(equity_ratio, by_x, by_variance),
         risk_free_rate=Affine(mean_rate, 1 / p["psi"], rate_slope),
-        excess_return=Affine(mean_excess, 0.0, excess_slope),
+        expected_excess_return=Affine(mean_excess, 0.0, excess_slope),
         equity_premium=premium_slope * variance + variance_price * loading * variance_risk,
         x_loading=kappa * by_x,
         variance_loading=loading,
@@ -99,7 +128,7 @@ def _solution_at(p: Values, wealth_ratio: Array, equity_ratio: Array) -> Solutio
 
 def _equity_gap(p: Values, wealth_ratio: Array, equity_ratio: Array) -> Array:
     solution = _solution_at(p, wealth_ratio, equity_ratio)
-    return _payout_yield(equity_ratio) + p["mu_d"] - solution.risk_free_rate.mean - solution.excess_return.mean
+    return _payout_yield(equity_ratio) + p["mu_d"] - solution.risk_free_rate.mean - solution.expected_excess_return.mean
 
 
 def _lowest_root(gap: Callable[[Array], Array]) -> Array:
@@ -107,14 +136,8 @@ def _lowest_root(gap: Callable[[Array], Array]) -> Array:
 
     There can be a second root, with a higher price. Newton's method could land on either, and a scan cannot.
     """
-
-    def narrow(_: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, width = cell
-        crossed = gap(low + width * np.arange(1, _CELLS + 1) / _CELLS) <= 0
-        return low + width * jnp.where(crossed.any(), jnp.argmax(crossed), _CELLS - 1) / _CELLS, width / _CELLS
-
     low, high = _LOG_RATIOS
-    root, _ = lax.fori_loop(0, _ROUNDS, narrow, (jnp.asarray(low, float), jnp.asarray(high - low, float)))
+    root = bisect(lambda ratio: -gap(ratio), low, high, _ROUNDS, _CELLS)
     return jnp.where((root > low) & (root < high - 1e-6), root, jnp.nan)
 
 
@@ -128,11 +151,7 @@ def _gaps(ratios: Array, p: Values, _: None) -> Array:
 
 
 @compiled
-def _solve(p: Values) -> Solution:
+def solve_log_linearly(p: Values) -> LogLinearSolution:
+    """The solution, whose two linearisation points are fixed points and are differentiated implicitly."""
     ratios, _ = implicit(_fixed_points, _gaps, p)
     return _solution_at(p, ratios[0], ratios[1])
-
-
-def solve(p: Values) -> Solution:
-    """The solution, whose two linearisation points are fixed points and are differentiated implicitly."""
-    return _solve(dict(p))

@@ -19,6 +19,7 @@ from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_count, require_key, suggests_keywords
 from darkmatter_jax.inputs.parameters import as_names
 from darkmatter_jax.moments.model import Model
+from darkmatter_jax.numerics.normals import normals
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
 
 _DEFAULTS = {
@@ -102,9 +103,7 @@ def _outcomes(p: Values, disaster: Any, size_shock: Any, growth_shock: Any, retu
 def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
     disaster_key, size_key, normal_key = jax.random.split(key, 3)
     disaster = jax.random.uniform(disaster_key, (years,)) < p["p"]
-    return _outcomes(
-        p, disaster, jax.random.exponential(size_key, (years,)), *jax.random.normal(normal_key, (2, years))
-    )
+    return _outcomes(p, disaster, jax.random.exponential(size_key, (years,)), *normals(normal_key, (2, years)))
 
 
 @compiled
@@ -129,12 +128,20 @@ def _prices(p: Values) -> Prices:
 
 @compiled
 def _equal_premium_curve(economy: "RareDisaster", xi: Array, premium: Array) -> EqualPremiumCurve:
-    def at(xi: Array) -> tuple[Array, Array]:
+    known = economy.checked_params
+
+    def probability(xi: Array) -> Array:
         # The expected gross return is linear in p, so two points give the whole line.
-        values, known = economy.checked_params | {"xi": xi}, economy.params["p"]
-        without, with_known = (jnp.exp(_prices(values | {"p": p}).equity_premium) for p in (0.0, known))
-        moved = economy.replace(p=known * (jnp.exp(premium) - without) / (with_known - without), xi=xi)
-        return moved.checked_params["p"], moved.fragility().worst_case
+        without, with_known = (jnp.exp(_prices(known | {"xi": xi, "p": p}).equity_premium) for p in (0.0, known["p"]))
+        return known["p"] * (jnp.exp(premium) - without) / (with_known - without)
+
+    def at(xi: Array) -> tuple[Array, Array]:
+        valid = economy.replace(p=probability(xi), xi=xi).is_valid
+        # A point with no calibration is worked out at the known one, or its NaN would reach every point's gradient.
+        xi = jnp.where(valid, xi, known["xi"])
+        p = jnp.where(valid, probability(xi), known["p"])
+        worst_case = economy.replace(p=p, xi=xi).fragility().worst_case
+        return jnp.where(valid, p, jnp.nan), jnp.where(valid, worst_case, jnp.nan)
 
     p, worst_case = jax.vmap(at)(xi)
     return EqualPremiumCurve(p, xi, worst_case)
@@ -172,7 +179,7 @@ def _restrictions(free: tuple[str, ...], p: Values, d: Values) -> dict[str, Arra
     }
 
 
-class RareDisaster(Economy):
+class RareDisaster(Economy, pure=True):
     """Each year is a disaster with probability ``p``, and a power-utility investor prices equity exactly.
 
     The defaults are illustrative annual US magnitudes. Any parameter can be traced.
@@ -191,6 +198,8 @@ class RareDisaster(Economy):
 
     defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS
     covariance: ClassVar[Covariance] = Robust()
+    periods_per_year: ClassVar[int | None] = 1
+    pricing_parameters: ClassVar[tuple[str, ...]] = _PRICING
 
     free: tuple[str, ...] = eqx.field(static=True)
 

@@ -1,6 +1,6 @@
 """An economy after Wachter (2013), in which the chance of a disaster moves from year to year."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.covariance import Covariance, Robust
-from darkmatter_jax.economies.economy import Economy, Values, preference_roles
+from darkmatter_jax.economies.economy import Economy, Prices, Values, preference_roles
 from darkmatter_jax.economies.time_varying_disaster.solution import (
     Intensity,
+    Solution,
     interpolated_log_price_dividend,
     log_discount_factor,
     log_expected_return,
@@ -21,6 +22,7 @@ from darkmatter_jax.economies.time_varying_disaster.solution import (
 )
 from darkmatter_jax.inputs.checks import require_count, require_key
 from darkmatter_jax.moments.model import Model
+from darkmatter_jax.numerics.normals import normals
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
 from darkmatter_jax.solvers.quadrature import gamma_rule, normal_rule, positive_rule
 
@@ -37,21 +39,13 @@ _DEFAULTS = {
     "phi": 2.6,
     "sigma_r": 0.1,
 }
-_INTENSITY_NODES, _NEXT_INTENSITY_NODES = 20, 4
-
-
-class Prices(NamedTuple):
-    """Prices per year, in logs, averaged over the stationary law of the intensity."""
-
-    risk_free_rate: Array
-    equity_premium: Array  # the log of the expected gross return, disasters included, less the risk-free rate
-    log_price_dividend: Array
+_INTENSITY_NODES = 20
+_NEXT_INTENSITY_NODES = 4
 
 
 @compiled
-def _conditions(p: Values) -> list[Array]:
+def _conditions(p: Values, solution: Solution) -> list[Array]:
     """What a calibration must satisfy, in the order of ``_REQUIREMENTS``."""
-    solution = solve(p)
     return [
         p["kappa"] > 0,
         *(p[name] > 0 for name in _POSITIVE),
@@ -62,7 +56,8 @@ def _conditions(p: Values) -> list[Array]:
     ]
 
 
-_POSITIVE, _NOT_NEGATIVE = ("lambda_bar", "sigma_lambda", "sigma", "sigma_r", "discount_rate"), ("gamma", "v0", "phi")
+_POSITIVE = ("lambda_bar", "sigma_lambda", "sigma", "sigma_r", "discount_rate")
+_NOT_NEGATIVE = ("gamma", "v0", "phi")
 _REQUIREMENTS = (
     "The intensity is not stationary unless its mean reversion `kappa` is positive.",
     *(f"`{name}` must be positive." for name in _POSITIVE),
@@ -76,28 +71,28 @@ _REQUIREMENTS = (
 
 
 @compiled
-def _priced_return(p: Values, intensity: Array, next_intensity: Array, growth: Array) -> tuple[Array, Array]:
+def _priced_return(p: Values, solution: Solution, d: Values, highest: Array) -> tuple[Array, Array]:
     """The log return on equity, and the log price-dividend ratio at the end of the year."""
-    before, after = interpolated_log_price_dividend(solve(p), jnp.stack([intensity, next_intensity]))
-    return p["phi"] * growth + jnp.log1p(jnp.exp(after)) - before, after
+    before, after = interpolated_log_price_dividend(solution, jnp.stack([d["intensity"], d["next_intensity"]]), highest)
+    return p["phi"] * d["growth"] + jnp.log1p(jnp.exp(after)) - before, after
 
 
-def _outcomes(
-    p: Values, intensity: Array, next_intensity: Array, disasters: Array, size_shock: Array, shocks: Any
-) -> dict[str, Array]:
-    """A year's data. ``size_shock`` is the sum of a unit exponential for each disaster."""
+def _outcomes(p: Values, solution: Solution, drawn: tuple[Array, ...], shocks: Any, highest: Array) -> dict[str, Array]:
+    """A year's data, from its two intensities, its disasters, and the sum of a unit exponential for each of those."""
+    intensity, next_intensity, disasters, size_shock = drawn
     growth = p["mu"] + p["sigma"] * shocks[0] - disasters * p["v0"] - size_shock / p["xi"]
-    (market_return, ratio), rate = _priced_return(p, intensity, next_intensity, growth), risk_free_rate(p, intensity)
-    return {
-        "intensity": intensity,
-        "next_intensity": next_intensity,
+    year = {"intensity": intensity, "next_intensity": next_intensity, "growth": growth}
+    market_return, ratio = _priced_return(p, solution, year, highest)
+    rate = risk_free_rate(p, intensity)
+    return year | {
         "disasters": disasters,
-        "growth": growth,
+        "consumption_growth": growth,
+        "dividend_growth": p["phi"] * growth,
         "excess_return": market_return - rate + p["sigma_r"] * shocks[1],
         "market_return": market_return,
         "risk_free_rate": rate,
         "log_price_dividend": ratio,
-        "log_discount_factor": log_discount_factor(p, intensity, next_intensity, growth),
+        "log_discount_factor": log_discount_factor(p, solution, intensity, next_intensity, growth),
     }
 
 
@@ -116,7 +111,7 @@ def _draw_intensities(law: Intensity, key: Array, years: int) -> Array:
         mixed = ((first + jnp.sqrt(2 * jnp.where(left > 0, left, 1))) ** 2 + second**2) / 2
         return law.scale * (gamma + jnp.where(left > 0, mixed, 0)), intensity
 
-    draws = gammas[1:], jax.random.exponential(arrival_key, (years,)), *jax.random.normal(normal_key, (2, years))
+    draws = gammas[1:], jax.random.exponential(arrival_key, (years,)), *normals(normal_key, (2, years))
     last, path = lax.scan(advance, law.stationary_scale * gammas[0], draws)
     return jnp.append(path, last)
 
@@ -136,12 +131,14 @@ def _draw_disasters(key: Array, intensity: Array) -> tuple[Array, Array]:
     return jnp.where(jnp.isnan(intensity), jnp.nan, count), size
 
 
-@compiled_with_static(2)
-def _simulate(p: Values, key: Array, years: int) -> dict[str, Array]:
+@compiled_with_static(3)
+def _simulate(p: Values, solution: Solution, key: Array, years: int) -> dict[str, Array]:
     intensity_key, disaster_key, normal_key = jax.random.split(key, 3)
-    path = _draw_intensities(Intensity.of(p), intensity_key, years)
+    law = Intensity.of(p)
+    path = _draw_intensities(law, intensity_key, years)
     disasters = _draw_disasters(disaster_key, path[:-1])
-    return _outcomes(p, path[:-1], path[1:], *disasters, jax.random.normal(normal_key, (2, years)))
+    # The range of the interpolation does not depend on the path, so a batch of paths sums the strips only once.
+    return _outcomes(p, solution, (path[:-1], path[1:], *disasters), normals(normal_key, (2, years)), law.ceiling)
 
 
 def _stationary_rule(law: Intensity) -> tuple[Array, Array]:
@@ -150,29 +147,31 @@ def _stationary_rule(law: Intensity) -> tuple[Array, Array]:
 
 
 @compiled
-def _quadrature(p: Values) -> tuple[dict[str, Array], Array]:
+def _quadrature(p: Values, solution: Solution) -> tuple[dict[str, Array], Array]:
     """G and S are linear in the count of disasters and quadratic in their size, so one mean and variance suffice."""
-    law, (normals, normal_weights) = Intensity.of(p), normal_rule(3)
+    law = Intensity.of(p)
+    points, normal_weights = normal_rule(3)
     intensities, weights = _stationary_rule(law)
     following, following_weights = jax.vmap(
         lambda now: positive_rule(lambda orders: law.cumulant(orders, now), _NEXT_INTENSITY_NODES)
     )(intensities)
     # The axes are this year's intensity, next year's, whether any disaster strikes, and the normal shocks.
-    intensity, struck = intensities[:, None, None, None], np.arange(2)[:, None]
+    intensity = intensities[:, None, None, None]
+    struck = np.arange(2)[:, None]
     chance = -jnp.expm1(-intensity)
     count = intensity / chance
     weights = (weights[:, None] * following_weights)[..., None, None] * jnp.where(struck, chance, 1 - chance)
-    size = struck * (count + jnp.sqrt(count) * normals[2])
+    size = struck * (count + jnp.sqrt(count) * points[2])
     columns = jnp.broadcast_arrays(
-        weights * normal_weights, intensity, following[..., None, None], struck * count, size, *normals[:2]
+        weights * normal_weights, intensity, following[..., None, None], struck * count, size, *points[:2]
     )
     weights, intensity, following, count, size, *shocks = map(jnp.ravel, columns)
-    return _outcomes(p, intensity, following, count, size, shocks), weights
+    return _outcomes(p, solution, (intensity, following, count, size), shocks, following.max()), weights
 
 
 @compiled
-def _prices(p: Values) -> Prices:
-    solution, (intensities, weights) = solve(p), _stationary_rule(Intensity.of(p))
+def _prices(p: Values, solution: Solution) -> Prices:
+    intensities, weights = _stationary_rule(Intensity.of(p))
     rate = risk_free_rate(p, p["lambda_bar"])
     premium = weights @ log_expected_return(p, solution, intensities) - rate
     return Prices(rate, premium, weights @ log_price_dividend(solution, intensities))
@@ -198,7 +197,9 @@ def _baseline(p: Values, d: Values) -> dict[str, Array]:
 
 def _restrictions(p: Values, d: Values) -> dict[str, Array]:
     normal, growth, news = _surprises(p, d)
-    market_return, _ = _priced_return(dict(p), d["intensity"], d["next_intensity"], d["growth"])
+    read = {name: d[name] for name in ("intensity", "next_intensity", "growth")}
+    highest = jnp.nanmax(jnp.fmax(d["intensity"], d["next_intensity"]))
+    market_return, _ = _priced_return(dict(p), solve(dict(p)), read, highest)
     error = normal * (d["excess_return"] - market_return + risk_free_rate(p, d["intensity"]))
     return {
         "equity_premium": error,
@@ -208,7 +209,7 @@ def _restrictions(p: Values, d: Values) -> dict[str, Array]:
     }
 
 
-class TimeVaryingDisaster(Economy):
+class TimeVaryingDisaster(Economy, pure=True):
     """Poisson disasters whose intensity is a square-root process, priced exactly, a year at a time.
 
     The investor has Epstein-Zin utility with a unit elasticity of substitution.
@@ -225,6 +226,10 @@ class TimeVaryingDisaster(Economy):
 
     defaults: ClassVar[Values] = _DEFAULTS
     covariance: ClassVar[Covariance] = Robust()
+    periods_per_year: ClassVar[int | None] = 1
+    pricing_parameters: ClassVar[tuple[str, ...]] = ("gamma", "discount_rate")
+    settings: ClassVar[tuple[str, ...]] = ("sigma_r",)
+    added_noise: ClassVar[str | None] = "sigma_r"
 
     preferences: str = eqx.field(static=True)
 
@@ -235,7 +240,11 @@ class TimeVaryingDisaster(Economy):
 
     def requirements(self) -> dict[str, Any]:
         """A stationary intensity, no negative scale, and finite utility and prices."""
-        return dict(zip(_REQUIREMENTS, _conditions(self.params), strict=True))
+        return dict(zip(_REQUIREMENTS, _conditions(self.params, self.equilibrium), strict=True))
+
+    def solve(self, params: Values) -> Solution:
+        """The price of intensity risk and of every dividend strip."""
+        return solve(dict(params))
 
     @property
     def model(self) -> Model:
@@ -244,16 +253,16 @@ class TimeVaryingDisaster(Economy):
         return Model(baseline=_baseline, restrictions=_restrictions, **roles)
 
     def prices(self) -> Prices:
-        """The mean risk-free rate, equity premium and log price-dividend ratio."""
-        return _prices(self.checked_params)
+        """The risk-free rate, equity premium and log price-dividend ratio, averaged over the stationary intensity."""
+        return _prices(self.checked_params, self.equilibrium)
 
     def simulate(self, key: Array, n: int) -> dict[str, Array]:
         """``n`` years, each with the intensity at its start and at its end. ``log_price_dividend`` is at the end.
 
         ``excess_return`` is observed with noise, and ``market_return`` is free of it.
         """
-        return _simulate(self.checked_params, require_key(key), require_count("n", n, 1))
+        return _simulate(self.checked_params, self.equilibrium, require_key(key), require_count("n", n, 1))
 
     def quadrature(self) -> tuple[dict[str, Array], Array]:
         """Gauss nodes over the stationary intensity and a year's shocks. They are made for ``model`` alone."""
-        return _quadrature(self.params)
+        return _quadrature(self.params, self.equilibrium)

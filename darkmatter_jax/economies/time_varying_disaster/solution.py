@@ -45,6 +45,11 @@ class Intensity(NamedTuple):
         """The scale of the stationary law, which is a gamma of the same shape."""
         return self.scale / (1 - self.persistence)
 
+    @property
+    def ceiling(self) -> Array:
+        """A level that the stationary intensity passes with a probability below 1e-15."""
+        return self.stationary_scale * (self.shape + 9 * jnp.sqrt(self.shape) + 36)
+
     def log_transform(self, u: Array, intensity: Array) -> Array:
         """ln E[exp(uλ') | λ]."""
         return self.persistence * u * intensity / (1 - self.scale * u) - self.shape * jnp.log1p(-self.scale * u)
@@ -83,13 +88,20 @@ def _fixed_point(constant: Array, persistence: Array, scale: Array) -> Array:
 
 
 @compiled
-def _solve(p: Values) -> Solution:
-    law, beta, gamma, phi = Intensity.of(p), jnp.exp(-p["discount_rate"]), p["gamma"], p["phi"]
+def solve(p: Values) -> Solution:
+    """The price of intensity risk and of every dividend strip."""
+    law = Intensity.of(p)
+    beta = jnp.exp(-p["discount_rate"])
+    gamma = p["gamma"]
+    phi = p["phi"]
     q = _fixed_point(beta * _jump(p, gamma - 1), beta * law.persistence, law.scale)
-    persistence, scale = law.persistence / (1 - law.scale * q) ** 2, law.scale / (1 - law.scale * q)
+    persistence = law.persistence / (1 - law.scale * q) ** 2
+    scale = law.scale / (1 - law.scale * q)
     limit = _fixed_point(_jump(p, gamma - phi) - _jump(p, gamma - 1), persistence, scale)
 
-    remainder, years, zero = 1 - scale * limit, np.arange(1, _STRIPS + 1), jnp.zeros(())
+    remainder = 1 - scale * limit
+    years = np.arange(1, _STRIPS + 1)
+    zero = jnp.zeros(())
     rate = persistence / remainder**2
     growth = log_growth_transform(p, phi - gamma, zero) - log_growth_transform(p, 1 - gamma, zero)
     decay = growth - p["discount_rate"] - law.shape * jnp.log1p(-scale * limit)
@@ -104,20 +116,15 @@ def _solve(p: Values) -> Solution:
     return Solution(q, jnp.where(has_price, levels, jnp.nan), slopes, jnp.isfinite(q), has_price)
 
 
-def solve(p: Values) -> Solution:
-    """The price of intensity risk and of every dividend strip."""
-    return _solve(dict(p))
-
-
 def risk_free_rate(p: Values, intensity: Array) -> Array:
     """The log return on a one-year bill that never defaults."""
     saving = log_growth_transform(p, 1 - p["gamma"], intensity) - log_growth_transform(p, -p["gamma"], intensity)
     return p["discount_rate"] + saving
 
 
-def log_discount_factor(p: Values, intensity: Array, next_intensity: Array, growth: Array) -> Array:
+def log_discount_factor(p: Values, solution: Solution, intensity: Array, next_intensity: Array, growth: Array) -> Array:
     """ln M'."""
-    q = solve(p).intensity_price
+    q = solution.intensity_price
     expected = log_growth_transform(p, 1 - p["gamma"], intensity) + Intensity.of(p).log_transform(q, intensity)
     return q * next_intensity - p["gamma"] * growth - p["discount_rate"] - expected
 
@@ -134,10 +141,10 @@ def log_expected_return(p: Values, solution: Solution, intensity: Array) -> Arra
     return payoff - log_price_dividend(solution, intensity)
 
 
-def interpolated_log_price_dividend(solution: Solution, intensity: Array) -> Array:
+def interpolated_log_price_dividend(solution: Solution, intensity: Array, highest: Array) -> Array:
     """The same ratio at every row of a long sample, where a sum over strips for each row would not fit in memory.
 
-    It is a polynomial in ln(1 + sλ) through Chebyshev points that span the given intensities.
+    It is a polynomial in ln(1 + sλ) through Chebyshev points from 0 to the ``highest`` intensity.
     """
     points = np.cos(np.pi * (np.arange(_DEGREE + 1) + 0.5) / (_DEGREE + 1))
     to_chebyshev = np.linalg.inv(np.polynomial.chebyshev.chebvander(points, _DEGREE))
@@ -146,7 +153,7 @@ def interpolated_log_price_dividend(solution: Solution, intensity: Array) -> Arr
     )
     stretch = lax.stop_gradient(1 + jnp.abs(solution.slopes[-1]) / 4)
     position = jnp.log1p(stretch * jnp.where(intensity < 0, jnp.nan, intensity))
-    half_span = lax.stop_gradient(jnp.maximum(jnp.nanmax(position), 0.1)) / 2
+    half_span = lax.stop_gradient(jnp.maximum(jnp.log1p(stretch * highest), 0.1)) / 2
     exact = log_price_dividend(solution, jnp.expm1(half_span * (points + 1)) / stretch)
     # In this order the large entries of the second matrix meet only the small, high coefficients.
     powers = to_powers @ (to_chebyshev @ exact)

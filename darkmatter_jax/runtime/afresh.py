@@ -1,0 +1,35 @@
+"""Compile a computation that calls the user's functions, without ever keeping a stale trace of them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.extend.core import get_opaque_trace_state
+
+from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.tracing import Program, trace
+
+T = TypeVar("T")
+
+_OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
+
+
+@compiled
+def _run(program: Program) -> list[Array]:
+    return program([])
+
+
+def traced_afresh(compute: Callable[[], T]) -> T:
+    """``compute()``. A direct call traces it every time and compiles it once, and a caller's trace takes it in."""
+    if get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS:
+        return compute()
+    structures = []
+
+    def flat(*_: Any) -> list[Array]:
+        leaves, structure = jax.tree.flatten(compute())
+        structures.append(structure)
+        return leaves
+
+    leaves = _run(trace(flat, [], differentiable=False))
+    return jax.tree.unflatten(structures[-1], leaves)
