@@ -1,4 +1,9 @@
-"""The autoregressive filter g_t − Σ Φ_j g_{t−j}, which makes serially correlated moments fit for a tilt."""
+"""The autoregressive filter g_t − Σ Φ_j g_{t−j}, which makes serially correlated moments fit for a tilt.
+
+A tilt takes the variance of the rows for their long-run variance. A few lags cannot make that true of a slow component
+or a long overlap. The filter then also takes a share of the sample mean from each row, as random-effects GLS does.
+That leaves the rows' variance alone, and scales their mean until that variance is the right one for it.
+"""
 
 from typing import Any, Literal
 
@@ -9,9 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.covariance.base import Robust
+from darkmatter_jax.covariance.horizon import flat_band
+from darkmatter_jax.covariance.kernels import KERNELS, by_transform
+from darkmatter_jax.covariance.sample import Sample
 from darkmatter_jax.inputs.checks import require, require_choice, require_count
 from darkmatter_jax.inputs.size import require_entries
-from darkmatter_jax.numerics.linalg import whitener
+from darkmatter_jax.numerics.linalg import gram_spectrum, whitener
+from darkmatter_jax.shapes import MomentMatrix, Series
 
 Lags = int | Literal["auto"]
 _MOST_AUTOMATIC_LAGS = 6
@@ -26,11 +35,22 @@ def _lags(series: Array, count: int) -> Array:
 
 
 class Autoregression(eqx.Module):
-    """Fitted coefficients [Φ₁ … Φ_L], of which those beyond ``order`` are zero."""
+    """Fitted coefficients [Φ₁ … Φ_L], of which those beyond ``order`` are zero.
+
+    If correlation outlasts the lags, ``flat_band`` is the number of low frequencies that measured it, and each row
+    loses ``mean_share`` times the mean. Otherwise both are zero, or None if no such correlation was looked for.
+    """
 
     coefficients: Array
     order: Array
     diagonal: Array
+    flat_band: Array | None = None
+    mean_share: MomentMatrix | None = None
+
+    def df(self, rows: int) -> Array:
+        """The degrees of freedom of the filtered rows' variance, as an estimate of the long-run one."""
+        plain = rows - self.order - 1.0
+        return plain if self.flat_band is None else jnp.where(self.flat_band > 0, self.flat_band, plain)
 
     def kept(self, rows: int) -> Array:
         """Which rows have all their lags."""
@@ -41,7 +61,10 @@ class Autoregression(eqx.Module):
         if not self.coefficients.size:
             return series
         residuals = series - self.coefficients @ _lags(series, self.coefficients.shape[1] // len(series))
-        return jnp.where(self.kept(series.shape[1]), residuals, 0)
+        kept = self.kept(series.shape[1])
+        if self.mean_share is not None:
+            residuals -= (self.mean_share @ (residuals @ (kept / kept.sum())))[:, None]
+        return jnp.where(kept, residuals, 0)
 
     def normalised(self, exponents: Array) -> tuple[Array, Array]:
         """From η'g: ln(n w) in the kept rows and 0 in the rest, and the kept rows' mean of exp(η'g) less 1."""
@@ -51,13 +74,12 @@ class Autoregression(eqx.Module):
 
     @property
     def gain(self) -> Array:
-        """I − Σ Φ_j, the filter's effect on a mean."""
+        """The filter's effect on a mean: I − Σ Φ_j, less any share of it."""
         size = len(self.coefficients)
-        return (
-            jnp.eye(size) - self.coefficients.reshape(size, -1, size).sum(axis=1)
-            if self.coefficients.size
-            else jnp.eye(size)
-        )
+        if not self.coefficients.size:
+            return jnp.eye(size)
+        gain = jnp.eye(size) - self.coefficients.reshape(size, -1, size).sum(axis=1)
+        return gain if self.mean_share is None else gain - self.mean_share @ gain
 
 
 def fewest_rows(size: int, order: int) -> int:
@@ -82,14 +104,33 @@ def _nested_fits(past: Array, cross: Array, counts: np.ndarray) -> Array:
     return ((cross @ white.T) * (np.arange(len(past)) < counts[:, None, None])) @ white
 
 
+def _with_mean_share(lagged: Autoregression, deviations: Series) -> Autoregression:
+    """The filter with the share of the mean that the correlation left in its residuals calls for."""
+    rows = deviations.shape[1]
+    residuals = lagged(deviations)
+    band = flat_band(residuals, Sample(rows)).frequencies
+    band = jnp.where(band < rows, band, 0)
+    window = KERNELS["quadratic-spectral"].weight(jnp.arange(rows) * jnp.where(band > 0, band, rows) / rows)
+    variance = residuals @ residuals.T
+    long_run = by_transform(residuals, window) / (1 - (2 * window.sum() - 1) / rows)
+    # Of the M with M S M' = variance, this one alone is unaffected by the order and the mixing of the columns.
+    white = whitener(variance)
+    root = variance @ white.T
+    ratios, directions = gram_spectrum(whitener(long_run) @ root)
+    share = root @ (directions * (1 - jnp.sqrt(ratios))) @ directions.T @ white
+    # Callers skip a filter of order 0.
+    order = jnp.maximum(lagged.order, band > 0)
+    return Autoregression(lagged.coefficients, order, lagged.diagonal, band, jnp.where(band > 0, share, 0))
+
+
 def fit_autoregression(series: Array, lags: Lags) -> Autoregression:
     """A full filter of a given order, or the order and form, diagonal or full, that BIC prefers."""
     size, rows = series.shape
     most = min(_MOST_AUTOMATIC_LAGS, int(rows ** (1 / 3)), (rows - size - 1) // 3) if lags == "auto" else lags
     if most == 0:
         return Autoregression(jnp.zeros((size, 0)), jnp.int32(0), jnp.array(False))
-    lagged = size * (most + 1)
-    require_entries("The lagged moments or their products", (max(rows, lagged), lagged), "Give a smaller `lags`.")
+    stack = size * (most + 1)
+    require_entries("The lagged moments or their products", (max(rows, stack), stack), "Give a smaller `lags`.")
     deviations = Robust().deviations(series)
     stacked = jnp.concatenate([deviations, _lags(deviations, most)])[:, most:]
     products = stacked @ stacked.T
@@ -117,4 +158,5 @@ def fit_autoregression(series: Array, lags: Lags) -> Autoregression:
 
     criteria = (rows - most) * jax.vmap(log_determinant)(lax.stop_gradient(candidates)) + np.log(rows - most) * counts
     best = jnp.argmin(jnp.where(jnp.isfinite(criteria), criteria, jnp.inf))
-    return Autoregression(candidates[best], jnp.asarray(orders, jnp.int32)[best], best <= most)
+    lagged = Autoregression(candidates[best], jnp.asarray(orders, jnp.int32)[best], best <= most)
+    return _with_mean_share(lagged, deviations)

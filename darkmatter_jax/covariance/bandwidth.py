@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from darkmatter_jax.covariance.kernels import Kernel, padded_length
+from darkmatter_jax.covariance.kernels import Kernel, autocovariances
 from darkmatter_jax.covariance.sample import Sample
 
 
@@ -63,13 +63,10 @@ def newey_west(
         column_weights = jnp.where(squares > 0, squares, 1) ** -0.5
     most = math.floor(4 * (rows / 100) ** kernel.pilot_rate)
     pilot = jnp.where(skipped, 3, 4) * (sample.span / 100) ** kernel.pilot_rate
-    length = padded_length(rows + most + 1)
     lags = jnp.arange(most + 1)
-    spectrum = jnp.fft.rfft(column_weights @ series, length)
-    autocovariances = jnp.fft.irfft(spectrum.real**2 + spectrum.imag**2, length)[: most + 1]
-    autocovariances = jnp.where(lags <= pilot, autocovariances, 0)
-    level = 2 * autocovariances.sum() - autocovariances[0]
-    return _from_alpha(ratio_or_zero(2 * lags**kernel.order @ autocovariances, level) ** 2, sample.count, kernel)
+    products = jnp.where(lags <= pilot, autocovariances(column_weights[None] @ series, most + 1)[0], 0)
+    level = 2 * products.sum() - products[0]
+    return _from_alpha(ratio_or_zero(2 * lags**kernel.order @ products, level) ** 2, sample.count, kernel)
 
 
 RULES = {"andrews": andrews, "newey-west": newey_west}

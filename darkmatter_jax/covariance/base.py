@@ -30,7 +30,7 @@ class LongRunCovariance(Printable):
         df: The estimate's equivalent degrees of freedom ν, which p-values allow for.
         prewhitening: The VAR(1) filter that was used: 0 for none, 1 for a diagonal one, 2 for a full one.
         filter: That filter's matrix A, of shape (k, k).
-        flat_band: If a slow component widened the bandwidth, how many of the lowest frequencies looked flat; else 0.
+        flat_band: If correlation at a long horizon widened the bandwidth, how many low frequencies it spans; else 0.
         capped: Whether the filter's largest root was cut back to 1 − 1/n.
         definite: Whether the columns are linearly independent, so that S can be inverted.
         status: ``Status.OK``, or why the matrix is NaN.
@@ -106,7 +106,7 @@ class LongRunCovariance(Printable):
             bandwidth=number(self.bandwidth), prewhitening=PREWHITENING[int(self.prewhitening)], clusters=self.df + 1
         )
         warning = " The filter's largest root was capped at 1 - 1/n: the moments may not be stationary."
-        widened = " The bandwidth was widened for a slow component in the moments." if self.flat_band else ""
+        widened = " The bandwidth was widened for a slow component or an overlap." if self.flat_band else ""
         return f"Covariance: {text}.{widened}" + (warning if self.capped else "")
 
     def report(self) -> Report:

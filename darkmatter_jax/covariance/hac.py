@@ -11,13 +11,13 @@ from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import RULES
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
+from darkmatter_jax.covariance.horizon import Band, flat_band
 from darkmatter_jax.covariance.kernels import KERNELS, MOST_DIRECT_LAGS, by_lags, by_transform
-from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter, refit_filter
+from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter, no_filter, refit_filter
 from darkmatter_jax.covariance.sample import Sample
-from darkmatter_jax.covariance.slow_components import flat_band, widen
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
-from darkmatter_jax.shapes import RowWeights, Series
+from darkmatter_jax.shapes import RowWeights, Scalar, Series
 from darkmatter_jax.status import Status, is_traced
 
 _FEWEST_ROWS_FOR_A_RULE = 5
@@ -41,7 +41,7 @@ class HAC(Covariance):
         lags: In place of ``bandwidth``, the last lag with any weight. ``HAC(lags=L)`` is Newey-West with L lags.
         prewhiten: True for a full VAR(1) filter, False for none, or ``"bic"`` to let BIC choose among none, a
             diagonal one and a full one. The default is ``"bic"`` with an automatic bandwidth and False otherwise.
-            With ``"bic"``, an automatic bandwidth is also widened if the series has a slow component.
+            With ``"bic"``, an automatic bandwidth is also widened for a slow component or overlapping sums.
         center: Whether to subtract the columns' means first.
         column_weights: The weight of each raw column in an automatic bandwidth. By default the columns are
             standardised instead, so that units do not matter.
@@ -145,14 +145,23 @@ class HAC(Covariance):
             scales = jnp.sqrt(jnp.where(squares > 0, squares, 1))
         standard = deviations / scales[:, None]
         if not self.prewhiten:
-            nothing = jnp.zeros((size, size))
-            return Filter(nothing, sample.scaled(standard), jnp.int32(NONE), jnp.array(False), jnp.array(True)), scales
+            return no_filter(standard, sample), scales
         if (held := self._held) is not None:
             matrix = held.filter * scales / scales[:, None]
-            earlier = Filter(matrix, standard, held.prewhitening, held.capped, held.definite)
-            return refit_filter(standard, sample, earlier), scales
+            return refit_filter(standard, sample, matrix, held.prewhitening, held.capped, held.definite), scales
         chosen = None if self._choices is None else self._choices[0]
         return fit_filter(standard, sample, choose=self.prewhiten == "bic", chosen=chosen), scales
+
+    def _band(self, residuals: Series, sample: Sample, bandwidth: Scalar) -> Band:
+        """The flat band, if it calls for more than a rule's bandwidth, or the band that was chosen earlier."""
+        # The series is standardised, so the residuals' variance is the filter's gain.
+        band = flat_band(residuals, sample, gain=jnp.sum(residuals**2, axis=1).max() / sample.count)
+        wider = band.frequencies * KERNELS[self.kernel].width * bandwidth < sample.span
+        frequencies = band.frequencies * wider
+        if self._choices is None:
+            return Band(frequencies, band.overlapping & wider)
+        form, earlier = self._choices
+        return Band(jnp.where(earlier < 0, frequencies, earlier), band.overlapping & wider & (form < 0))
 
     def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
         size, rows = series.shape
@@ -162,6 +171,7 @@ class HAC(Covariance):
         residuals = fitted.recoloured() if self.prewhiten else fitted.residuals
 
         band = 0
+        kept = True
         if self._held is not None:
             bandwidth = self._held.bandwidth
             band = self._held.flat_band
@@ -174,9 +184,10 @@ class HAC(Covariance):
             bandwidth = RULES[self.rule](columns, self.column_weights, jnp.int32(fitted.form != NONE), kernel, sample)
             valid = self.column_weights is None or _are_weights(self.column_weights)
             if self.prewhiten == "bic":
-                band = flat_band(residuals, bandwidth, sample)
-                band = band if self._choices is None else jnp.where(self._choices[1] < 0, band, self._choices[1])
-                bandwidth = widen(bandwidth, band, size, sample.span)
+                band, overlapping = self._band(residuals, sample, bandwidth)
+                bandwidth = jnp.where(band > 0, sample.span / (kernel.width * jnp.maximum(band, 1)), bandwidth)
+                kept = ~overlapping
+                residuals = jnp.where(kept, residuals, fitted.series)
 
         most = self._direct_lags if self.rule is None else None
         lags = jnp.arange(rows if most is None else min(most + 1, rows))
@@ -184,16 +195,18 @@ class HAC(Covariance):
         window = window if weights is None else jnp.where(lags < sample.span, window, 0)
         total = (by_transform if most is None else by_lags)(residuals, window)
         valid &= most is None or bandwidth <= most + 1
+        # Centring removes the lowest frequency, which is much of a narrow band.
+        lost = (self.center & (band > 0)) * (2 * window.sum() - 1) / sample.span
         return LongRunCovariance.of(
-            total * jnp.outer(scales, scales) / sample.count,
+            total * jnp.outer(scales, scales) / (sample.count * (1 - lost)),
             self._method,
             names,
             df=sample.count / (2 * window @ window - 1),
             bandwidth=bandwidth,
-            prewhitening=fitted.form,
-            filter=fitted.matrix * scales[:, None] / scales,
+            prewhitening=jnp.where(kept, fitted.form, NONE),
+            filter=kept * fitted.matrix * scales[:, None] / scales,
             flat_band=band,
-            capped=fitted.capped,
+            capped=kept & fitted.capped,
             definite=fitted.definite,
             valid=valid & (weights is None or sample.span >= self._fewest_rows(size)),
             fitted=self.prewhiten == "bic" or fitted.definite | ~jnp.isfinite(series).all(),

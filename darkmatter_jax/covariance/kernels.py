@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     order: int
     scale: float
     pilot_rate: float  # Newey and West's pilot lags grow as n to this power
+    width: float  # the integral of its square, so that an estimate has n / (width * bandwidth) degrees of freedom
 
 
 def _bartlett(x: Array) -> Array:
@@ -41,9 +42,9 @@ def _quadratic_spectral(x: Array) -> Array:
 
 
 KERNELS = {
-    "quadratic-spectral": Kernel(_quadratic_spectral, 2, 1.3221, 2 / 25),
-    "bartlett": Kernel(_bartlett, 1, 1.1447, 2 / 9),
-    "parzen": Kernel(_parzen, 2, 2.6614, 4 / 25),
+    "quadratic-spectral": Kernel(_quadratic_spectral, 2, 1.3221, 2 / 25, 1.0),
+    "bartlett": Kernel(_bartlett, 1, 1.1447, 2 / 9, 2 / 3),
+    "parzen": Kernel(_parzen, 2, 2.6614, 4 / 25, 151 / 280),
 }
 
 
@@ -61,15 +62,23 @@ def by_lags(series: Array, weights: Array) -> Array:
     return half + half.T
 
 
-def map_spectra(function: Callable[[Array, int], Array], series: Array) -> Array:
-    """``function(spectrum, length)`` for each row of a (k, n) series, padded with zeros so that no lag wraps round."""
-    length = padded_length(2 * series.shape[1] - 1)
+def _map_spectra(function: Callable[[Array], Array], series: Array, lags: int, kept: int) -> Array:
+    """The first entries of the inverse of ``function(transform)``, for each row of a (k, n) series.
+
+    The rows are padded with zeros, so that none of so many lags wraps round.
+    """
+    length = padded_length(series.shape[1] + lags - 1)
     chunk = max(_TRANSFORM_BYTES // (8 * length), 1)
-    return map_in_chunks(lambda column: function(jnp.fft.rfft(column, length), length), series, chunk)
+    return map_in_chunks(lambda row: jnp.fft.irfft(function(jnp.fft.rfft(row, length)), length)[:kept], series, chunk)
+
+
+def autocovariances(series: Array, lags: int) -> Array:
+    """Σ x_t x_{t−j} for each row of a (k, n) series and each j below ``lags``."""
+    return _map_spectra(lambda spectrum: spectrum.real**2 + spectrum.imag**2, series, lags, lags)
 
 
 def by_transform(series: Array, weights: Array) -> Array:
     """Σ over rows s and t of ``weights[|s − t|] x_s x_t'`` for a (k, n) series, in O(n log n) time."""
     rows = series.shape[1]
     window = 2 * jnp.fft.rfft(weights, padded_length(2 * rows - 1)).real - weights[0]
-    return map_spectra(lambda spectrum, length: jnp.fft.irfft(window * spectrum, length)[:rows], series) @ series.T
+    return _map_spectra(lambda spectrum: window * spectrum, series, rows, rows) @ series.T

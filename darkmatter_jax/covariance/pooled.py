@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from darkmatter_jax.covariance.base import LongRunCovariance
 from darkmatter_jax.covariance.hac import HAC
-from darkmatter_jax.covariance.slow_components import contradicted
+from darkmatter_jax.covariance.horizon import contradicted
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.runtime.pytrees import pytree, static
 
@@ -51,6 +51,8 @@ class Ladder:
         counts, white = self._counts(size, rows), whitener(pooled[-1])
         # A slow component can hide in what is left of a moment after the others, so those are watched too.
         watched = jnp.concatenate([jnp.eye(size), white.T @ white])
-        failed = contradicted(jnp.einsum("ai,bij,aj->ab", watched, pooled, watched), self.paths * counts)
+        failed = contradicted(
+            jnp.einsum("ai,bij,aj->ab", watched, pooled, watched), jnp.asarray(2 * self.paths * counts)
+        )
         rung = jnp.where(failed.any(), jnp.argmax(failed) - _RUNGS_BELOW_A_CONTRADICTED_BAND, len(counts) - 1)
         return matrices[:, jnp.maximum(rung, 0)], jnp.asarray(counts)[jnp.maximum(rung, 0)], rung < 0

@@ -19,6 +19,7 @@ class Filter(NamedTuple):
     """A fitted filter u_t = A u_{t−1} + v_t."""
 
     matrix: Array
+    series: Array  # u, with each row scaled for its weight as the residuals are
     residuals: Array  # (k, n); the first row in time is zero unless the form is NONE
     form: Array
     capped: Array
@@ -68,18 +69,21 @@ def _log_radius_above_jvp(primals: tuple[Array, Array], tangents: tuple[Array, A
     return excess, jnp.where(excess > 0, change, 0)
 
 
-def _form_by_bic(residual_products: Array, pairs: Array | int, span: Array | int, definite: Array) -> Array:
-    """The best of NONE, DIAGONAL and FULL, given the residual cross products that each leaves."""
-    size = residual_products.shape[-1]
-    penalties = jnp.log(pairs) * jnp.array([0, size, size**2])
-    log_determinants = -2 * jnp.log(jax.vmap(lambda products: jnp.diag(whitener(products)))(residual_products)).sum(1)
-    criteria = pairs * log_determinants + penalties
+def _form_by_bic(residual_products: Array, whole: Array, sample: Sample, can_be_full: Array) -> tuple[Array, Array]:
+    """The best of NONE, DIAGONAL and FULL, given the products of their residuals, and whether ``whole`` is definite."""
+    size = len(whole)
+    pairs = sample.count - 1
+    variances = jnp.diag(residual_products[DIAGONAL])
+    # A determinant counts every direction alike. Without the ridge, the tiny remainder of a near identity would buy a
+    # full filter, whose noise then spoils all the other directions of a short sample.
+    ridge = jnp.diag(jnp.where(variances > 0, variances * size / pairs, 1))
+    whiteners = jax.vmap(whitener)(jnp.concatenate([residual_products + ridge, whole[None]]))
+    log_determinants = -2 * jnp.log(jnp.diagonal(whiteners[:-1], axis1=1, axis2=2)).sum(axis=1)
+    criteria = pairs * log_determinants + jnp.log(pairs) * jnp.array([0, size, size**2])
     # With too few rows the full filter's residuals are singular by construction.
-    eligible = jnp.isfinite(criteria) & jnp.array([True, True, span > 2 * size + 2])
-    # Dependent columns have no determinant to compare, but each can still be filtered alone.
-    variances = jnp.diagonal(residual_products[:FULL], axis1=1, axis2=2)
-    alone = pairs * jnp.log(jnp.where(variances[NONE] > 0, variances, 1)).sum(axis=1) + penalties[:FULL]
-    return jnp.where(definite, jnp.argmin(jnp.where(eligible, criteria, jnp.inf)), jnp.argmin(alone))
+    full = can_be_full & (size > 1) & (sample.span > 2 * size + 2) & (criteria[FULL] < criteria[:FULL].min())
+    form = jnp.where(full, FULL, jnp.where(criteria[DIAGONAL] < criteria[NONE], DIAGONAL, NONE))
+    return form.astype(jnp.int32), is_definite(whole, whiteners[-1])
 
 
 def _products(series: Array, sample: Sample) -> tuple[Array, Array]:
@@ -110,24 +114,29 @@ def fit_filter(series: Array, sample: Sample, *, choose: bool, chosen: Array | N
         roots = ratio_or_zero(jnp.diag(cross), jnp.diag(past))
         after_diagonal = present - cross * roots - (cross * roots).T + past * jnp.outer(roots, roots)
         products = jnp.stack([present, after_diagonal, present - explained @ explained.T])
-        form = _form_by_bic(lax.stop_gradient(products), sample.count - 1, sample.span, definite).astype(jnp.int32)
+        # Columns that differ only in the last row are independent, though no full filter can be fitted to them.
+        form, definite = _form_by_bic(*lax.stop_gradient((products, whole)), sample, definite)
         form = form if chosen is None else jnp.where(chosen < 0, form, chosen)
         matrix = jnp.where(form == FULL, matrix, jnp.diag(jnp.where(form == DIAGONAL, roots, 0)))
-        # Columns that differ only in the last row are independent, though no full filter can be fitted to them.
-        definite = is_definite(whole, whitener(whole))
 
     # The customary cap of 0.97 would understate the covariance of interest rates and price ratios many times over.
     excess = _log_radius_above(matrix, jnp.log1p(jnp.asarray(-1 / sample.span, float)))
     matrix = matrix * jnp.exp(-excess)
-    return Filter(matrix, _residuals(series, sample, matrix, form), form, excess > 0, definite)
+    return Filter(matrix, sample.scaled(series), _residuals(series, sample, matrix, form), form, excess > 0, definite)
 
 
-def refit_filter(series: Array, sample: Sample, earlier: Filter) -> Filter:
-    """Fit a filter of an earlier one's form. If that one was capped it is kept, since no data set its root."""
+def refit_filter(series: Array, sample: Sample, earlier: Array, form: Array, capped: Array, definite: Array) -> Filter:
+    """Fit a filter of an earlier one's form. If that one was capped its matrix is kept, since no data set its root."""
     past, cross = _products(series, sample)
     identity = jnp.eye(len(series))
-    free = (earlier.form == FULL) | (identity > 0)
+    free = (form == FULL) | (identity > 0)
     white = whitener(jnp.where(free, past, 0) + identity * (past == 0))
-    matrix = jnp.where(free & (earlier.form != NONE), cross, 0) @ white.T @ white
-    matrix = jnp.where(earlier.capped, earlier.matrix, matrix)
-    return earlier._replace(matrix=matrix, residuals=_residuals(series, sample, matrix, earlier.form))
+    matrix = jnp.where(free & (form != NONE), cross, 0) @ white.T @ white
+    matrix = jnp.where(capped, earlier, matrix)
+    return Filter(matrix, sample.scaled(series), _residuals(series, sample, matrix, form), form, capped, definite)
+
+
+def no_filter(series: Array, sample: Sample) -> Filter:
+    """The filter that leaves a series as it is."""
+    scaled = sample.scaled(series)
+    return Filter(jnp.zeros((len(series),) * 2), scaled, scaled, jnp.int32(NONE), jnp.array(False), jnp.array(True))

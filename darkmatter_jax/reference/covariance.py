@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import signal
+from scipy import fft, signal
 
-# Each kernel's order, the constant of its optimal bandwidth, and the growth rate of Newey and West's pilot lags.
+# Each kernel's order, the constant of its optimal bandwidth, the growth rate of Newey and West's pilot lags, and the
+# integral of its square.
 _CONSTANTS = {
-    "bartlett": (1, 1.1447, 2 / 9),
-    "parzen": (2, 2.6614, 4 / 25),
-    "quadratic-spectral": (2, 1.3221, 2 / 25),
+    "bartlett": (1, 1.1447, 2 / 9, 2 / 3),
+    "parzen": (2, 2.6614, 4 / 25, 151 / 280),
+    "quadratic-spectral": (2, 1.3221, 2 / 25, 1),
 }
 _MOST_DIRECT_LAGS = 20
 
@@ -46,7 +47,7 @@ def _lag_weights(kernel: str, x: np.ndarray) -> np.ndarray:
 
 def andrews_bandwidth(v: np.ndarray, kernel: str, weights: Any = None) -> float:
     """Andrews' plug-in from an AR(1) for each column."""
-    order, scale, _ = _CONSTANTS[kernel]
+    order, scale, _, _ = _CONSTANTS[kernel]
     if weights is None:
         v, weights = v / np.linalg.norm(v, axis=0), 1.0
     past, present = v[:-1] - v[:-1].mean(axis=0), v[1:] - v[1:].mean(axis=0)
@@ -58,7 +59,7 @@ def andrews_bandwidth(v: np.ndarray, kernel: str, weights: Any = None) -> float:
 
 
 def _newey_west_bandwidth(v: np.ndarray, kernel: str, weights: Any, n: int) -> float:
-    order, scale, rate = _CONSTANTS[kernel]
+    order, scale, rate, _ = _CONSTANTS[kernel]
     total = v @ (1 / np.linalg.norm(v, axis=0) if weights is None else weights)
     lags = np.arange(1, int((4 if len(v) == n else 3) * (n / 100) ** rate) + 1)
     products = np.array([total[lag:] @ total[:-lag] for lag in lags])
@@ -66,16 +67,36 @@ def _newey_west_bandwidth(v: np.ndarray, kernel: str, weights: Any, n: int) -> f
     return scale * (alpha * n) ** (1 / (2 * order + 1))
 
 
-def _widened(bandwidth: float, x: np.ndarray, n: int) -> float:
-    """A wider bandwidth if the periodogram is not flat over the frequencies that this one spans."""
-    power = np.abs(np.fft.rfft(x, 2 * n, axis=0)[1:]) ** 2
-    unevenness = np.maximum((x**4).mean(axis=0) / (3 * (x**2).mean(axis=0) ** 2), 1)
-    means = {m: power[: 2 * m].mean(axis=0) for m in 2 ** np.arange(2, 40) if m <= min(n / 4, n / (2 * bandwidth))}
-    for m in reversed(means):
-        ratios = {narrower: means[narrower] / means[m] for narrower in means if narrower < m}
-        if all(np.all(2 * size * (r - 1 - np.log(r)) <= 20 * unevenness) for size, r in ratios.items()):
-            return bandwidth if m == max(means) else max(bandwidth, n / max(m, 4 * x.shape[1]))
-    return bandwidth
+def _flat_band(x: np.ndarray, u: np.ndarray) -> tuple[int, bool]:
+    """For the recoloured residuals x of u: how many low frequencies look flat, or 0, and whether u overlaps."""
+    n, k = u.shape
+    fewest = 3 * k + 1
+    lags = np.arange(max(n // 4, 2) + 1)
+    length = fft.next_fast_len(n + len(lags), real=True)
+    products = fft.irfft(np.abs(fft.rfft(x, length, axis=0)) ** 2, length, axis=0)[: len(lags)]
+    r = products / products[0]
+    squares = x**2
+    fourth = np.maximum((squares[1:] * squares[:-1]).sum(axis=0), (squares**2).sum(axis=0) / 9)
+    unevenness = np.maximum(n * fourth / products[0] ** 2, 1)
+
+    evidence = ((lags >= 2) & (lags * fewest <= n))[:, None] * n * r**2 / unevenness
+    single = evidence.argmax(axis=0) * (evidence.max(axis=0) > 2 * np.log(n * k) + 2)
+    overlap = np.max(single * (r[single, np.arange(k)] < 0))
+    overlapping = np.max(products[0] / (u**2).sum(axis=0)) < 4 * overlap
+
+    h = 2 ** (np.arange(3, 80) / 2)
+    h = h[4 * h <= n + 1e-6, None]
+    ratios = (2 * np.clip(1 - lags / h, 0, None) @ r - 1) / (1 - h / n)
+
+    def deviance(ratio: np.ndarray) -> np.ndarray:
+        return 1.5 * n / h * (ratio - 1 - np.log(ratio)) / unevenness
+
+    found = (deviance(ratios) > (np.log(n * k**2) - 1) * np.where(ratios > 1, 1, 3)).any(axis=0)
+    summed = h[((ratios - 1) ** 2 / h).argmax(axis=0)[found]].max() if found.any() else 0
+    contradicted = ((deviance(ratios / ratios[:, None]) > 20) & (h > h[:, None])).any(axis=(1, 2))
+    horizon = max(summed, single.max() * (1 if overlapping else 2))
+    width = max(horizon**0.8 * n**0.2, 2 * h[contradicted].max(initial=0))
+    return max(int(n / width + 1e-6), fewest) if width else 0, overlapping
 
 
 def var_filter(u: np.ndarray, prewhiten: bool | str) -> np.ndarray | None:
@@ -87,11 +108,12 @@ def var_filter(u: np.ndarray, prewhiten: bool | str) -> np.ndarray | None:
     a = np.linalg.lstsq(past, present)[0].T
     if prewhiten == "bic":
         diagonal = np.diag((past * present).sum(axis=0) / (past**2).sum(axis=0))
-        candidates = [(np.zeros((k, k)), 0), (diagonal, k)] + [(a, k * k)] * (n > 2 * k + 2)
+        candidates = [(np.zeros((k, k)), 0), (diagonal, k)] + [(a, k * k)] * (k > 1 and n > 2 * k + 2)
+        ridge = np.diag(((present - past @ diagonal) ** 2).sum(axis=0)) * k / (n - 1)
 
         def bic(candidate: tuple[np.ndarray, int]) -> float:
             v = present - past @ candidate[0].T
-            return (n - 1) * np.linalg.slogdet(v.T @ v)[1] + candidate[1] * np.log(n - 1)
+            return (n - 1) * np.linalg.slogdet(v.T @ v + ridge)[1] + candidate[1] * np.log(n - 1)
 
         a, count = min(candidates, key=bic)
         if count == 0:
@@ -118,15 +140,20 @@ def hac(
         bandwidth = andrews_bandwidth(v, kernel, None if column_weights is None else np.asarray(column_weights))
     elif isinstance(bandwidth, str):
         bandwidth = _newey_west_bandwidth(v, kernel, column_weights, n)
-    if automatic and prewhiten == "bic":
-        bandwidth = _widened(bandwidth, v if a is None else np.linalg.solve(np.eye(k) - a, v.T).T, n)
+    if a is not None:
+        v = np.linalg.solve(np.eye(k) - a, v.T).T
+    band, overlapping = _flat_band(v, u) if automatic and prewhiten == "bic" else (0, False)
+    width = _CONSTANTS[kernel][3]
+    widened = 0 < band * width * bandwidth < n
+    if widened:
+        bandwidth = n / (width * band)
+        v = u if overlapping else v
 
     weights = np.trim_zeros(_lag_weights(kernel, np.arange(1, n) / bandwidth), "b")
     if len(weights) <= _MOST_DIRECT_LAGS:
         one_side = sum((w * v[lag:].T @ v[:-lag] for lag, w in enumerate(weights, 1)), np.zeros((k, k)))
     else:
         one_side = v[1:].T @ signal.fftconvolve(v, weights[:, None], axes=0)[: len(v) - 1]
-    s = (v.T @ v + one_side + one_side.T) / n
-    if a is not None:
-        s = np.linalg.solve(np.eye(k) - a, np.linalg.solve(np.eye(k) - a, s).T)
+    lost = 1 + 2 * weights.sum() if widened and center else 0
+    s = (v.T @ v + one_side + one_side.T) / (n - lost)
     return LongRunCovariance(s, bandwidth, n / (1 + 2 * weights @ weights))

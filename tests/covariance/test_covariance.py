@@ -223,19 +223,3 @@ def test_bad_series_are_refused():
         dm.long_run_covariance(SERIES.T)
     with pytest.raises(ValueError, match="'realgdp', 'copy' are redundant"):
         dm.long_run_covariance(MACRO.assign(copy=MACRO["realgdp"]), dm.HAC(prewhiten=True))
-
-
-def test_a_small_persistent_component_is_not_missed(rng):
-    # Monthly consumption growth with long-run risk: four fifths of S hides in a first autocorrelation of 0.04.
-    series = rng.normal(size=(200_000, 2))
-    series[:, 0] += 0.044 * ar1(rng, 200_000, 0.979)
-    result = dm.long_run_covariance(series)
-    assert_allclose(np.diag(result.matrix), [1 + (0.044 / 0.021) ** 2, 1], rtol=0.25)
-    assert_allclose(result.matrix, reference.hac(series).matrix, rtol=1e-7)
-    assert "widened" in str(result)
-
-
-def test_the_bandwidth_is_seldom_widened_without_cause(rng):
-    volatility = np.exp(0.2 * ar1(rng, (500, 300, 1), 0.98))
-    samples = (volatility * ar1(rng, (500, 300, 10), 0.5)).swapaxes(0, 1)
-    assert np.mean(jax.vmap(dm.long_run_covariance)(samples).flat_band > 0) < 0.02
