@@ -16,7 +16,7 @@ from jax import Array, lax
 from darkmatter_jax.covariance.base import Robust
 from darkmatter_jax.covariance.horizon import flat_band
 from darkmatter_jax.covariance.kernels import KERNELS, by_transform
-from darkmatter_jax.covariance.sample import Sample
+from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.inputs.checks import require, require_choice, require_count
 from darkmatter_jax.inputs.size import require_entries
 from darkmatter_jax.numerics.linalg import gram_spectrum, whitener
@@ -108,7 +108,7 @@ def _with_mean_share(lagged: Autoregression, deviations: Series) -> Autoregressi
     """The filter with the share of the mean that the correlation left in its residuals calls for."""
     rows = deviations.shape[1]
     residuals = lagged(deviations)
-    band = flat_band(residuals, Sample(rows)).frequencies
+    band = flat_band(residuals, Rows(rows)).frequencies
     band = jnp.where(band < rows, band, 0)
     window = KERNELS["quadratic-spectral"].weight(jnp.arange(rows) * jnp.where(band > 0, band, rows) / rows)
     variance = residuals @ residuals.T

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from darkmatter_jax.covariance.kernels import Kernel, autocovariances
-from darkmatter_jax.covariance.sample import Sample
+from darkmatter_jax.covariance.rows import Rows
 
 
-def ratio_or_zero(numerator: Array, denominator: Array) -> Array:
+def ratio_or_zero(numerator: Array | int, denominator: Array) -> Array:
     """A ratio in which a constant column, with its 0/0, counts for nothing."""
     usable = denominator != 0
     return jnp.where(usable, numerator / jnp.where(usable, denominator, 1), 0)
@@ -29,10 +29,10 @@ def _from_alpha(alpha: Array, rows: Array | int, kernel: Kernel) -> Array:
 
 
 def andrews(
-    series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel, sample: Sample | None = None
+    series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel, sample: Rows | None = None
 ) -> Array:
     """Andrews' (1991) plug-in, from an AR(1) with an intercept for each row of a (k, n) series."""
-    sample = sample or Sample(series.shape[1])
+    sample = sample or Rows(series.shape[1])
     pairs = sample.count - 1 - skipped
     first = jnp.where(skipped, series[:, sample.first + 1], series[:, sample.first])
     last = series[:, sample.last]
@@ -54,7 +54,7 @@ def andrews(
 
 
 def newey_west(
-    series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel, sample: Sample
+    series: Array, column_weights: Array | None, skipped: Array | int, kernel: Kernel, sample: Rows
 ) -> Array:
     """Newey and West's (1994) plug-in, from the first autocovariances of a weighted sum of the series."""
     rows = series.shape[1]

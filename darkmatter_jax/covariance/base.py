@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.covariance.sample import Sample
+from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.inputs.checks import dependent_columns, listing, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
 from darkmatter_jax.report import Printable, Report, Table, failure, number
@@ -161,7 +161,7 @@ class Covariance(eqx.Module):
 
     def deviations(self, series: Series, weights: RowWeights | None = None) -> Series:
         """The series less its weighted mean, if this estimator centres, and zero in the rows that have no weight."""
-        sample = Sample(series.shape[1], weights)
+        sample = Rows(series.shape[1], weights)
         if not self.center:
             return sample.masked(series)
         # Shifting first makes a constant column exactly zero, not rounding error that would pass for data.
@@ -216,7 +216,7 @@ class Robust(Covariance):
         self.center = require_flag("center", center)
 
     def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
-        sample = Sample(series.shape[1], weights)
+        sample = Rows(series.shape[1], weights)
         deviations = self.deviations(series, weights)
         method = f"robust (uncorrelated rows), {self.centring}"
         return LongRunCovariance.of(

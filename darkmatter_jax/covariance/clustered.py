@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
-from darkmatter_jax.covariance.sample import Sample
+from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import require_flag, suggests_keywords
 from darkmatter_jax.shapes import RowWeights, Series
@@ -106,7 +106,7 @@ class Clustered(Covariance):
         return jax.ops.segment_sum(series.T, self.codes, num_segments=len(self.codes)).T
 
     def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
-        sample = Sample(series.shape[1], weights)
+        sample = Rows(series.shape[1], weights)
         sums = self.sums(sample.scaled(self.deviations(series, weights)))
         clusters = self.count if weights is None else jnp.count_nonzero(self.sums(weights[None]))
         method = f"clustered ({{clusters:.0f}} clusters), {self.centring}"

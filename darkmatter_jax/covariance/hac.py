@@ -14,7 +14,7 @@ from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
 from darkmatter_jax.covariance.horizon import Band, flat_band
 from darkmatter_jax.covariance.kernels import KERNELS, MOST_DIRECT_LAGS, by_lags, by_transform
 from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter, no_filter, refit_filter
-from darkmatter_jax.covariance.sample import Sample
+from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.shapes import RowWeights, Scalar, Series
@@ -136,7 +136,7 @@ class HAC(Covariance):
     def filtered(self, series: Series, weights: RowWeights | None = None) -> tuple[Filter, Array]:
         """The filter fitted to the standardised deviations of a (k, n) series, and the scale of each column."""
         size, rows = series.shape
-        sample = Sample(rows, weights)
+        sample = Rows(rows, weights)
         deviations = self.deviations(series, weights)
         scales = jnp.ones(size)
         if self.prewhiten or self.rule:
@@ -152,7 +152,7 @@ class HAC(Covariance):
         chosen = None if self._choices is None else self._choices[0]
         return fit_filter(standard, sample, choose=self.prewhiten == "bic", chosen=chosen), scales
 
-    def _band(self, residuals: Series, sample: Sample, bandwidth: Scalar) -> Band:
+    def _band(self, residuals: Series, sample: Rows, bandwidth: Scalar) -> Band:
         """The flat band, if it calls for more than a rule's bandwidth, or the band that was chosen earlier."""
         # The series is standardised, so the residuals' variance is the filter's gain.
         band = flat_band(residuals, sample, gain=jnp.sum(residuals**2, axis=1).max() / sample.count)
@@ -165,7 +165,7 @@ class HAC(Covariance):
 
     def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
         size, rows = series.shape
-        sample = Sample(rows, weights)
+        sample = Rows(rows, weights)
         kernel = KERNELS[self.kernel]
         fitted, scales = self.filtered(series, weights)
         residuals = fitted.recoloured() if self.prewhiten else fitted.residuals

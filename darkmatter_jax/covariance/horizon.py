@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import lag, ratio_or_zero
 from darkmatter_jax.covariance.kernels import autocovariances
-from darkmatter_jax.covariance.sample import Sample
+from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.shapes import Flag, Scalar, Series
 
 # Twice the log-likelihood ratio at which two estimates disagree. By chance, about one comparison in 100,000 does.
@@ -75,7 +75,7 @@ def _ratio_horizons(correlations: Array, rows: Array | int, unevenness: Array) -
     return jnp.max(found * strongest), jnp.max(contradicted(ratios, df, unevenness) * horizons)
 
 
-def flat_band(residuals: Series, sample: Sample, gain: Scalar | float = jnp.inf) -> Band:
+def flat_band(residuals: Series, sample: Rows, gain: Scalar | float = jnp.inf) -> Band:
     """The band for residuals that should be white. ``gain`` is the most by which their filter raised a variance."""
     residuals = lax.stop_gradient(residuals)
     rows = sample.span

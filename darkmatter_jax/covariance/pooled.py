@@ -35,7 +35,8 @@ class Ladder:
 
     def estimate(self, series: Array, names: tuple[str, ...]) -> tuple[LongRunCovariance, Array]:
         """One path's estimate from all frequencies, and its matrix from each band."""
-        (size, rows), (fitted, scales) = series.shape, HAC().filtered(series)
+        size, rows = series.shape
+        fitted, scales = HAC().filtered(series)
         residuals = fitted.recoloured() * scales[:, None]
         transform, total, matrices = jnp.fft.rfft(residuals)[:, 1:], 0, []
         for low, high in itertools.pairwise([0, *self._counts(size, rows)[:-1]]):

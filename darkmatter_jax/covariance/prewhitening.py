@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import lag, ratio_or_zero
-from darkmatter_jax.covariance.sample import Sample
+from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.numerics.linalg import inverse, is_definite, whitener
 
 NONE, DIAGONAL, FULL = range(3)
@@ -69,7 +69,7 @@ def _log_radius_above_jvp(primals: tuple[Array, Array], tangents: tuple[Array, A
     return excess, jnp.where(excess > 0, change, 0)
 
 
-def _form_by_bic(residual_products: Array, whole: Array, sample: Sample, can_be_full: Array) -> tuple[Array, Array]:
+def _form_by_bic(residual_products: Array, whole: Array, sample: Rows, can_be_full: Array) -> tuple[Array, Array]:
     """The best of NONE, DIAGONAL and FULL, given the products of their residuals, and whether ``whole`` is definite."""
     size = len(whole)
     pairs = sample.count - 1
@@ -86,17 +86,17 @@ def _form_by_bic(residual_products: Array, whole: Array, sample: Sample, can_be_
     return form.astype(jnp.int32), is_definite(whole, whiteners[-1])
 
 
-def _products(series: Array, sample: Sample) -> tuple[Array, Array]:
+def _products(series: Array, sample: Rows) -> tuple[Array, Array]:
     """Σ w_t u_{t−1} u_{t−1}' and Σ w_t u_t u_{t−1}', for a series that is zero in the rows that do not count."""
     weighted = sample.weighted(lag(series))
     return lag(series) @ weighted.T, series @ weighted.T
 
 
-def _residuals(series: Array, sample: Sample, matrix: Array, form: Array) -> Array:
+def _residuals(series: Array, sample: Rows, matrix: Array, form: Array) -> Array:
     return sample.scaled(jnp.where(sample.has_past | (form == NONE), series - matrix @ lag(series), 0))
 
 
-def fit_filter(series: Array, sample: Sample, *, choose: bool, chosen: Array | None = None) -> Filter:
+def fit_filter(series: Array, sample: Rows, *, choose: bool, chosen: Array | None = None) -> Filter:
     """Fit the filter to a standardised (k, n) series by least squares: the full one, or the one that BIC prefers."""
     past, cross = _products(series, sample)
     white = whitener(past)
@@ -125,7 +125,7 @@ def fit_filter(series: Array, sample: Sample, *, choose: bool, chosen: Array | N
     return Filter(matrix, sample.scaled(series), _residuals(series, sample, matrix, form), form, excess > 0, definite)
 
 
-def refit_filter(series: Array, sample: Sample, earlier: Array, form: Array, capped: Array, definite: Array) -> Filter:
+def refit_filter(series: Array, sample: Rows, earlier: Array, form: Array, capped: Array, definite: Array) -> Filter:
     """Fit a filter of an earlier one's form. If that one was capped its matrix is kept, since no data set its root."""
     past, cross = _products(series, sample)
     identity = jnp.eye(len(series))
@@ -136,7 +136,7 @@ def refit_filter(series: Array, sample: Sample, earlier: Array, form: Array, cap
     return Filter(matrix, sample.scaled(series), _residuals(series, sample, matrix, form), form, capped, definite)
 
 
-def no_filter(series: Array, sample: Sample) -> Filter:
+def no_filter(series: Array, sample: Rows) -> Filter:
     """The filter that leaves a series as it is."""
     scaled = sample.scaled(series)
     return Filter(jnp.zeros((len(series),) * 2), scaled, scaled, jnp.int32(NONE), jnp.array(False), jnp.array(True))

@@ -73,7 +73,7 @@ def _flat_band(x: np.ndarray, u: np.ndarray) -> tuple[int, bool]:
     fewest = 3 * k + 1
     lags = np.arange(max(n // 4, 2) + 1)
     length = fft.next_fast_len(n + len(lags), real=True)
-    products = fft.irfft(np.abs(fft.rfft(x, length, axis=0)) ** 2, length, axis=0)[: len(lags)]
+    products = np.fft.irfft(np.abs(np.fft.rfft(x, length, axis=0)) ** 2, length, axis=0)[: len(lags)]
     r = products / products[0]
     squares = x**2
     fourth = np.maximum((squares[1:] * squares[:-1]).sum(axis=0), (squares**2).sum(axis=0) / 9)
@@ -156,4 +156,4 @@ def hac(
         one_side = v[1:].T @ signal.fftconvolve(v, weights[:, None], axes=0)[: len(v) - 1]
     lost = 1 + 2 * weights.sum() if widened and center else 0
     s = (v.T @ v + one_side + one_side.T) / (n - lost)
-    return LongRunCovariance(s, bandwidth, n / (1 + 2 * weights @ weights))
+    return LongRunCovariance(s, float(bandwidth), n / (1 + 2 * weights @ weights))

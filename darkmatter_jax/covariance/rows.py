@@ -1,6 +1,6 @@
 """The rows that count, and how many times each."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +8,8 @@ from jax import Array
 from darkmatter_jax.shapes import RowWeights, Scalar, Series
 
 
-class Sample(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Rows:
     """So many rows with their weights. Without weights each counts once, and the methods cost nothing."""
 
     length: int
