@@ -20,6 +20,7 @@ SMALLEST_EIGENVALUE = 1e-12
 SMALLEST_SINGULAR_VALUE = 1e-9
 # Beyond this, cuSOLVER takes a batch one matrix at a time.
 _MOST_ROWS_IN_A_BATCHED_SVD = 32
+_MOST_UNROLLED = 32
 
 T = TypeVar("T")
 
@@ -83,7 +84,8 @@ def _lower_half(symmetric: Array) -> Array:
 @_lane_by_lane
 def whitener(covariance: Array) -> Array:
     """The lower triangular W with W S W' = I, or NaN if S is not positive definite."""
-    return solve_triangular(jnp.linalg.cholesky(covariance), jnp.eye(len(covariance)), lower=True)
+    # Solving for W' leaves W stored by rows, so that `W @ matrix` needs no `product`.
+    return solve_triangular(jnp.linalg.cholesky(covariance), jnp.eye(len(covariance)), trans="T", lower=True).T
 
 
 @whitener.defjvp
@@ -186,5 +188,8 @@ def eliminate(matrix: Array, vector: Array) -> tuple[Array, Array, Array]:
         others = jnp.where(is_column, 0, system) - system[:, index][:, None] * row
         return jnp.where(is_column[:size, None], row, others)
 
-    solved = lax.fori_loop(0, size, clear_column, jnp.column_stack([matrix, vector]))
+    # On a GPU each pass of a loop costs several launches, and on a CPU unrolling it only slows the compiler.
+    rolled = functools.partial(lax.fori_loop, 0, size, clear_column)
+    unrolled = functools.partial(rolled, unroll=min(size, _MOST_UNROLLED))
+    solved = lax.platform_dependent(jnp.column_stack([matrix, vector]), cpu=rolled, default=unrolled)
     return solved[:, size], jnp.any(jnp.diag(solved) == 0), solved[:, :size]

@@ -16,19 +16,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.extend.core import get_opaque_trace_state
 
-from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.compilation import compiled, is_direct
 from darkmatter_jax.runtime.devices import (
     Device,
     Slots,
     chunk_size,
     is_cpu,
-    largest_bytes,
     local_devices,
     most_lanes,
     narrowing,
 )
+from darkmatter_jax.runtime.jaxprs import largest_bytes
 from darkmatter_jax.status import is_traced
 
 __all__ = ["chunk_size", "chunked_under_vmap", "map_in_chunks", "map_lanes"]
@@ -39,7 +38,6 @@ T = TypeVar("T")
 _TASK_BYTES = 2**24
 _SMALL_BATCH_BYTES = 2**20
 _ALIGNMENT = 64
-_OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 
 
 def _count(lanes: Any) -> int:
@@ -167,7 +165,7 @@ def map_lanes(function: Callable[[Any, Any], Any], shared: Any, lanes: Any, lane
     count = _count(lanes)
     chunk = chunk_size(lane_bytes)
     is_small = count <= chunk or count * lane_bytes < _SMALL_BATCH_BYTES
-    if is_traced(shared, lanes) or (is_small and get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS):
+    if is_traced(shared, lanes) or (is_small and not is_direct()):
         return _run(function, shared, lanes, chunk, None)
     devices = local_devices(shared, lanes)
     on_cpu = is_cpu(devices[0])

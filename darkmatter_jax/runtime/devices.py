@@ -5,14 +5,12 @@ traced may ask here which platform it is on: it gives ``lax.platform_dependent``
 """
 
 import contextlib
-import functools
 import itertools
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from darkmatter_jax.runtime.allowance import cores, free_host_memory
 
@@ -56,19 +54,6 @@ def chunk_size(lane_bytes: int) -> int:
 def most_lanes(lane_bytes: int) -> int:
     """How many lanes any device may hold together, if the largest array of one lane takes ``lane_bytes``."""
     return max(_LARGEST_ARRAY_BYTES // lane_bytes, 1)
-
-
-@functools.lru_cache(maxsize=1024)
-def largest_bytes(jaxpr: Any, on_cpu: bool) -> int:
-    """The size of the largest array that a trace makes on a CPU, or else on an accelerator."""
-    largest = 8
-    for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        if equation.params.get("branches_platforms") == (("cpu",), None):
-            inner = inner[:1] if on_cpu else inner[1:]
-        made = (8 * getattr(variable.aval, "size", 0) for variable in equation.outvars)
-        largest = max(largest, *made, *(largest_bytes(part, on_cpu) for part in inner), 8)
-    return largest
 
 
 class Slots:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 Atom = Var | Literal
 
@@ -55,11 +55,17 @@ def needed_variables(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> dict[Var, None]:
     return needed
 
 
-@functools.lru_cache(maxsize=256)
-def largest_bytes(jaxpr: Jaxpr) -> int:
-    """The size of the largest array that the operations make."""
-    made = (variable.aval for equation in jaxpr.eqns for variable in equation.outvars)
-    return max([8, *(8 * getattr(aval, "size", 0) for aval in made), *map(largest_bytes, subjaxprs(jaxpr))])
+@functools.lru_cache(maxsize=1024)
+def largest_bytes(jaxpr: Jaxpr, on_cpu: bool = True) -> int:
+    """The size of the largest array that a trace makes on a CPU, or else on an accelerator."""
+    largest = 8
+    for equation in jaxpr.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        if equation.params.get("branches_platforms") == (("cpu",), None):
+            inner = inner[:1] if on_cpu else inner[1:]
+        made = (8 * getattr(variable.aval, "size", 0) for variable in equation.outvars)
+        largest = max([largest, *made, *(largest_bytes(part, on_cpu) for part in inner)])
+    return largest
 
 
 def factors(output: Any, equations: Sequence[JaxprEqn]) -> list[Any]:

@@ -16,7 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.runtime.compilation import compiled
-from darkmatter_jax.runtime.devices import Device, chunk_size, fitting, is_cpu, largest_bytes, most_lanes, narrowing
+from darkmatter_jax.runtime.devices import Device, chunk_size, fitting, is_cpu, most_lanes, narrowing
+from darkmatter_jax.runtime.jaxprs import largest_bytes
 from darkmatter_jax.runtime.tracing import Program
 from darkmatter_jax.sweeps.grid import Grid
 from darkmatter_jax.sweeps.study import Study, Variant
