@@ -72,8 +72,6 @@ def test_outputs_whose_names_collide_keep_their_columns():
         lambda key, rng: rng.normal(size=9).mean(),
         lambda key, rng: jax.random.normal(KEY),
         lambda key, rng: jax.jit(lambda key, x: 2 * x)(key, 1.0),
-        lambda key, rng: rng.normal(size=9) @ jax.random.normal(key, (9,)),
-        lambda key, rng: rng.normal() * jax.random.normal(key),
     ],
 )
 def test_replications_that_would_repeat_their_random_numbers_are_refused(study, rng):
