@@ -28,11 +28,12 @@ from darkmatter_jax.finite_sample.mutual_information import mutual_information
 from darkmatter_jax.finite_sample.overfitting import overfitting
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inference.confidence_sets import ConfidenceSet, confidence_set
+from darkmatter_jax.inference.fragility_interval import FragilityInterval, fragility_interval
+from darkmatter_jax.inference.influence import Influence, influence
 from darkmatter_jax.inference.moment_tests import c_test, k_test, s_test
 from darkmatter_jax.measure.fragility import fragility, population_fragility
 from darkmatter_jax.measure.from_information import fragility_from_information
 from darkmatter_jax.measure.information import Information, information
-from darkmatter_jax.measure.interval import FragilityInterval, fragility_interval
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.simulated import simulated_fragility
 from darkmatter_jax.moments.model import Model
@@ -57,6 +58,7 @@ __all__ = [
     "FragilityComparison",
     "FragilityInterval",
     "HypothesisTest",
+    "Influence",
     "Information",
     "Jeffreys",
     "LongRunCovariance",
@@ -79,6 +81,7 @@ __all__ = [
     "fragility_interval",
     "gel",
     "gmm",
+    "influence",
     "information",
     "k_test",
     "kl_divergence",

@@ -42,9 +42,9 @@ def _bill_rate(settings: dict[str, float]) -> _Study:
     economy = dm.models.BillRate(**settings)
     model, data = economy.model, economy.data
     fit = dm.gmm(model, economy.params, data)
-    interval = dm.fragility_interval(model, fit.params, data, key=jax.random.key(_SEED))
+    interval = dm.fragility_interval(model, fit, data)
     title = "US consumption growth and the real bill rate, 1959Q3-2009Q3 (FRED, by way of statsmodels)"
-    c_test = dm.c_test(model, economy.params, data)
+    c_test = dm.c_test(model, fit, data)
 
     def sample(periods: int | None) -> Any:
         require(periods is None, "The bill-rate model is measured on US data, so it takes no --periods.")

@@ -10,6 +10,7 @@ from darkmatter_jax.numerics.tails import chi2_tail, hotelling_tail
 from darkmatter_jax.report import Printable, Report, failure, number
 from darkmatter_jax.status import Status, nan_unless
 
+OVERIDENTIFICATION = "the overidentifying restrictions hold"
 _LEVEL = 0.05
 
 

@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from darkmatter_jax.estimators.fit import Fit
-from darkmatter_jax.measure.interval import FragilityInterval
+from darkmatter_jax.inference.fragility_interval import FragilityInterval
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.report import Printable, Report, Table, number
 from darkmatter_jax.status import Status
@@ -83,7 +83,7 @@ class FragilityComparison(Printable):
         notes = []
         for label, result in zip(self.labels, self.results, strict=True):
             measured, status = _fragility(result), Status(int(result.status))
-            text = f"{measured._validity()} {measured._conventions()}" if status == Status.OK else status.explanation
+            text = f"{measured.validity()} {measured.conventions}" if status == Status.OK else status.explanation
             notes.append(f"{label}: {text}")
         return Report("Fragility", [Table(["", *self.labels], rows), *notes])
 
@@ -94,7 +94,7 @@ def _fragility(result: Fragility | FragilityInterval) -> Fragility:
 
 def _place(row: str) -> int:
     """Where a row goes, so that one which only a later column has still joins its kind."""
-    kinds = ("dark matter", "worst case", "interval", "total", "fragility of", "S test")
+    kinds = ("dark matter", "worst case", "interval", "total", "fragility of", "S test", "J test")
     return next(place for place, kind in enumerate(kinds) if row.startswith(kind))
 
 
@@ -103,9 +103,11 @@ def _measures(result: Fragility | FragilityInterval) -> dict[str, float]:
     rows = {"dark matter": measured.dark_matter, "worst case": measured.worst_case, "total": measured.total}
     if isinstance(result, FragilityInterval):
         rows |= {f"interval, {100 * float(result.level):g}% {end}": getattr(result, end) for end in ("low", "high")}
-    rows |= {f"fragility of {name}": value for name, value in zip(measured.names, measured._by_parameter, strict=True)}
+    rows |= {
+        f"fragility of {name}": value for name, value in zip(measured.names, measured.flat_by_parameter, strict=True)
+    }
     if measured.s_test is not None and math.isfinite(measured.s_test.covariance_df):
-        rows["S test p-value"] = measured.s_test.pvalue
+        rows |= {f"{test.name} test p-value": test.pvalue for test in measured.tests}
     return {name: float(value) for name, value in rows.items()}
 
 

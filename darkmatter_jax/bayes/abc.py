@@ -13,7 +13,7 @@ from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.checks import require, require_64_bit, require_count, require_key, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.parameters import Layout, Params, flatten
-from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.report import Report, failure, number
 from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks, map_lanes
@@ -259,7 +259,7 @@ def abc_posterior(
     with progress_bar(simulations, "simulation", hidden=is_traced(reads)) as bar:
         empty = _Kept(np.full(draws, np.inf), np.zeros((draws, size)), np.zeros((draws, len(observed))), np.zeros(()))
         kept, _ = collect(advance, empty, -(-simulations // _BATCH), reads)
-    result = _assemble(kept, prior_draws, observed, Signature(layout, tuple(range(size)), ()), simulations)
+    result = _assemble(kept, prior_draws, observed, Signature(layout, tuple(range(size))), simulations)
     if has_failed(result):
         require(result.status != Status.NOT_FINITE, "`prior` drew a parameter that is not finite. Check its arguments.")
         raise EstimationError(

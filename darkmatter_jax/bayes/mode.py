@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.bayes.target import Target
-from darkmatter_jax.covariance import Robust
 from darkmatter_jax.covariance.autoregression import Lags, fit_autoregression
 from darkmatter_jax.estimators.iterated import run_rounds, standardising_root
 from darkmatter_jax.numerics.descent import Local, Outcome, descend
@@ -35,7 +34,7 @@ def _candidates(target: Target, pilot: Array, se: Array) -> Array:
     """Positions at the pilot, on the way to the start, and around the pilot, in case that one is infeasible."""
     problem = target.problem
     shocks = np.random.default_rng(0).normal(size=(_SCATTERED, len(pilot))) * np.geomspace(0.1, 30, _SCATTERED)[:, None]
-    points = [pilot + _SHARES_OF_START[:, None] * (problem.moments.point - pilot), pilot + shocks * se]
+    points = [pilot + _SHARES_OF_START[:, None] * (problem.source.moments.point - pilot), pilot + shocks * se]
     return target.unbounded(jnp.clip(jnp.concatenate(points), problem.low, problem.high))
 
 
@@ -50,21 +49,21 @@ def _spread(outcome: Outcome, position: Array, rows: int) -> Array:
 def find_mode(target: Target, lags: Lags) -> tuple[Target, Mode]:
     """The target with its filter fitted at the GMM estimate, and its mode."""
     problem, rows = target.problem, target.signature.rows
-    start = pilot = problem.moments.point
-    series, redundant, se = problem.moments(start), False, 0.1 * jnp.abs(start)
+    start = pilot = problem.source.moments.point
+    series, redundant, se = problem.source.moments(start), False, 0.1 * jnp.abs(start)
     if not target.exact:
-        rounds = run_rounds(problem, Robust(), standardising_root(series), start, None)
+        rounds = run_rounds(problem, standardising_root(problem.source, start), start, None)
         # A prior can identify what the moments do not, and then any of their minima will serve.
         usable = rounds.is_estimate | (rounds.outcome.status == Status.NOT_IDENTIFIED)
         pilot, redundant = jnp.where(usable, rounds.point, start), rounds.outcome.status == Status.REDUNDANT_MOMENTS
         se = jnp.where(rounds.is_estimate, rounds.outcome.deviation / np.sqrt(rows), se + 0.1)
-        target = dataclasses.replace(target, filter=fit_autoregression(problem.moments(pilot), lags))
+        target = dataclasses.replace(target, filter=fit_autoregression(problem.source.moments(pilot), lags))
 
     smooth = dataclasses.replace(target, jeffreys=False)
 
     def local(position: Array) -> Local:
         first_order = jax.value_and_grad(lambda position: -smooth.log_density(position) / rows)
-        (value, gradient), (_, hessian) = problem.derivatives(first_order, position)
+        (value, gradient), (_, hessian) = problem.source.moments.derivatives(first_order, position)
         return Local(value, gradient, hessian)
 
     candidates = _candidates(target, pilot, se)

@@ -15,8 +15,8 @@ from darkmatter_jax.bayes.result import Posterior
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.covariance import Robust
 from darkmatter_jax.covariance.autoregression import Lags, require_lags
-from darkmatter_jax.estimators.mle import LogDensity, one_per_row
-from darkmatter_jax.estimators.problem import Bounds, Problem, pose, require_enough_moments
+from darkmatter_jax.estimators.gel import lags_for
+from darkmatter_jax.estimators.mle import LogDensity, as_moments, one_per_row
 from darkmatter_jax.inputs.checks import (
     listing,
     require,
@@ -27,9 +27,11 @@ from darkmatter_jax.inputs.checks import (
     suggests_keywords,
 )
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.inputs.parameters import Bounds, Params
 from darkmatter_jax.moments.binding import require_finite_moments
-from darkmatter_jax.moments.model import Model, Moments, require_model
+from darkmatter_jax.moments.model import Moments
+from darkmatter_jax.moments.problem import Problem, pose, require_rows_of
+from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.runtime.compilation import compiled_with_static
 from darkmatter_jax.runtime.loops import without_derivative
 from darkmatter_jax.runtime.tracing import arguments_read
@@ -38,15 +40,15 @@ from darkmatter_jax.status import EstimationError, Status, has_failed, is_traced
 _MOST_NUMBERS = 10**8
 
 
-def pose_baseline(model: Model, start: Params, data: Any, bounds: Bounds, fixed: Any) -> tuple[Problem, Sample]:
-    """The problem of a model's baseline alone, in which the nuisance parameters are fixed too."""
-    require_model(model)
-    (moments, low, high), sample = pose(model.baseline, start, data, bounds, fixed)
-    free = np.array(moments.signature.free)
-    is_theta = ~np.isin(free, moments.signature.layout.positions((*model.fixed, *model.nuisance)))
-    require(is_theta.any(), "Every parameter is nuisance or fixed. Leave the baseline at least one.")
-    signature = dataclasses.replace(moments.signature, theta=tuple(free[is_theta].tolist()))
-    return Problem(dataclasses.replace(moments, signature=signature), low[is_theta], high[is_theta]), sample
+def pose_rows(
+    moments: Moments, start: Params, data: Any, bounds: Bounds = None, fixed: Any = None, *, restrictions: bool = True
+) -> tuple[Problem[Rows], Sample]:
+    """The problem behind a likelihood, whose rows count as uncorrelated once they are filtered."""
+    problem, sample = pose(moments, start, data, Robust(), bounds=bounds, fixed=fixed, restrictions=restrictions)
+    require(
+        len(problem.signature.free) > 0, "Every parameter is fixed, so there is nothing to estimate. See dm.s_test."
+    )
+    return require_rows_of(problem, "A likelihood"), sample
 
 
 def _require_proper(target: Target) -> None:
@@ -55,18 +57,18 @@ def _require_proper(target: Target) -> None:
     if target.prior is not None or is_traced(widths := problem.high - problem.low) or np.isfinite(widths).all():
         return
     layout = signature.layout
-    keys, is_read = layout.keys or ["params"], arguments_read(problem.moments.program, layout.shapes)
+    keys, is_read = layout.keys or ["params"], arguments_read(problem.source.moments.program, layout.shapes)
     unread = layout.positions(key for key, read in zip(keys, is_read, strict=True) if not read)
     idle = [
         layout.names[at] for at, width in zip(signature.free, widths, strict=True) if at in unread and width == np.inf
     ]
     require(not idle, f"The likelihood does not depend on {listing(idle)}. Name it in `fixed`, or give it a prior.")
     if not target.exact:
-        require_enough_moments(problem)
+        signature.require_enough_moments()
 
 
 def prepare(
-    problem: Problem, sample: Sample, log_prior: LogPrior, lags: Any, density: LogDensity | None = None
+    problem: Problem[Rows], sample: Sample, log_prior: LogPrior, lags: Any, density: LogDensity | None = None
 ) -> tuple[Target, Mode]:
     """Trace and check the prior, fit the filter and find the mode. A ``density`` marks the likelihood as exact."""
     exact = density is not None
@@ -86,7 +88,7 @@ def prepare(
         "A posterior is so narrow beside its bounds or its value that rounding would blur it. Give None in place of a "
         "huge bound, or measure the parameter from a nearer origin.",
     )
-    matrix = require_finite_moments(problem.moments, sample, "the start")
+    matrix = require_finite_moments(problem.source.moments, sample, "the start")
     if mode.status == Status.REDUNDANT_MOMENTS:
         explanation = Robust().explain_singular(matrix, target.signature.moment_names)
         raise ValueError(f"No feasible parameter was found. {explanation}")
@@ -103,15 +105,15 @@ def _assemble(target: Target, draws: Draws, note: str) -> Posterior:
     return Posterior(
         flat_draws=target.bounded(positions)[0],
         status=draws.status,
-        _signature=target.signature,
+        signature=target.signature,
         note=note,
         infeasible=draws.infeasible,
         thinning=draws.thinning,
         rows=jnp.asarray(target.rows),
-        _rhat=draws.rhat,
-        _ess=draws.ess,
-        _positions=positions,
-        _target=None,
+        flat_rhat=draws.rhat,
+        flat_ess=draws.ess,
+        positions=positions,
+        target=None,
     )
 
 
@@ -119,7 +121,7 @@ def _explain_mixing(result: Posterior) -> str:
     if len(result.names) == 1:
         found = f"The posterior of {result.names[0]!r} has mass without end in a tail, or peaks too far apart."
     else:
-        rhat, ess = np.nan_to_num(result._rhat, nan=np.inf), np.nan_to_num(result._ess)
+        rhat, ess = np.nan_to_num(result.flat_rhat, nan=np.inf), np.nan_to_num(result.flat_ess)
         slow = [name for name, bad in zip(result.names, (rhat >= MOST_RHAT) | (ess == ess.min()), strict=True) if bad]
         figures = f"R-hat is {rhat.max():.3f}, with {ess.min():.0f} effective draws"
         found = f"The chains did not mix in {listing(slow)}: {figures}."
@@ -137,7 +139,7 @@ def draw(target: Target, mode: Mode, key: Array, chains: Any, draws: Any) -> Pos
     found = (integrate if size == 1 else run_chains)(target, mode, require_key(key), chains, draws)
     prior = "Jeffreys'" if target.jeffreys else "flat" if target.prior is None else "given"
     note = f"Likelihood: {'exact' if target.exact else 'limited-information'}. Prior: {prior}."
-    result = dataclasses.replace(_assemble(target, found, note), _target=target)
+    result = dataclasses.replace(_assemble(target, found, note), target=target)
     if has_failed(result):
         raise EstimationError(_explain_mixing(result), result)
     return result
@@ -153,7 +155,7 @@ def posterior(
     log_prior: LogPrior = None,
     bounds: Bounds = None,
     fixed: Any = None,
-    lags: Lags = "auto",
+    lags: Lags | None = None,
     likelihood: str = "tilted",
     restrictions: bool = True,
     chains: int = 8,
@@ -178,8 +180,6 @@ def posterior(
     require_choice("likelihood", likelihood, ("tilted", "exact"))
     require_key(key)
     density = one_per_row(moments) if likelihood == "exact" else None
-    function: Any = moments if density is None else lambda p, d: {"log_density": density(p, d)}
-    posed = (pose if require_flag("restrictions", restrictions) else pose_baseline)(
-        function, start, data, bounds, fixed
-    )
-    return draw(*prepare(*posed, log_prior, lags, density), key, chains, draws)
+    function = moments if density is None else as_moments(moments)
+    posed = pose_rows(function, start, data, bounds, fixed, restrictions=require_flag("restrictions", restrictions))
+    return draw(*prepare(*posed, log_prior, lags_for(lags, start), density), key, chains, draws)

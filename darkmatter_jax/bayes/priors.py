@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from darkmatter_jax.estimators.mle import LogDensity, score
-from darkmatter_jax.estimators.problem import Problem
 from darkmatter_jax.inputs.checks import listing, require
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.moments.functions import Function, trace_function
+from darkmatter_jax.moments.problem import Problem
+from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.numerics.linalg import gram_root
 from darkmatter_jax.status import is_traced
 
@@ -47,9 +48,9 @@ def _exact_jeffreys(outcomes: Any, log_density: LogDensity, names: tuple[str, ..
     return log_prior
 
 
-def trace_prior(log_prior: LogPrior, problem: Problem, log_density: LogDensity | None) -> Function | None:
+def trace_prior(log_prior: LogPrior, problem: Problem[Rows], log_density: LogDensity | None) -> Function | None:
     """The prior as a traced function. It is None if it is flat, or is Jeffreys' for moments."""
-    names = problem.moments.signature.free_names
+    names = problem.signature.free_names
     if isinstance(log_prior, Jeffreys):
         if not is_traced(widths := problem.high - problem.low):
             open_ended = listing(np.array(names)[~np.isfinite(widths)].tolist())
@@ -64,6 +65,6 @@ def trace_prior(log_prior: LogPrior, problem: Problem, log_density: LogDensity |
         return None
     if not callable(log_prior):
         raise TypeError(f"`log_prior` must be a function of the parameters, or dm.Jeffreys(), but is {log_prior!r}.")
-    prior = trace_function(log_prior, problem.moments.signature.layout)
+    prior = trace_function(log_prior, problem.signature.layout)
     require(len(prior.names) == 1, f"`log_prior` returned {len(prior.names)} values. Return their sum.")
     return prior

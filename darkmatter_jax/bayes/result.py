@@ -11,7 +11,7 @@ from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.estimators.delta_method import Interval
 from darkmatter_jax.inputs.checks import require_level
 from darkmatter_jax.inputs.parameters import Params
-from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.status import Status
 
@@ -27,16 +27,16 @@ class Drawn(Printable):
 
     flat_draws: Array
     status: Array
-    _signature: Signature = eqx.field(static=True)
+    signature: Signature = eqx.field(static=True)
     note: str = eqx.field(static=True)
 
     def _arrange(self, values: Any) -> Params:
-        return self._signature.layout.spread(values, self._signature.free, np.nan)
+        return self.signature.layout.spread(values, self.signature.free, np.nan)
 
     @property
     def names(self) -> tuple[str, ...]:
         """The elements of the free parameters."""
-        return self._signature.free_names
+        return self.signature.free_names
 
     @property
     def draws(self) -> dict[Any, Array]:
@@ -86,20 +86,20 @@ class Posterior(Drawn):
     infeasible: Array
     thinning: Array
     rows: Array
-    _rhat: Array
-    _ess: Array
-    _positions: Any
-    _target: Target | None
+    flat_rhat: Array
+    flat_ess: Array
+    positions: Any
+    target: Target | None
 
     @property
     def rhat(self) -> Params:
         """Each parameter's rank-normalised split R-hat, which is below 1.01 in any result."""
-        return self._arrange(self._rhat)
+        return self._arrange(self.flat_rhat)
 
     @property
     def ess(self) -> Params:
         """Each parameter's effective draws: the lesser of those for the bulk and for the tails."""
-        return self._arrange(self._ess)
+        return self._arrange(self.flat_ess)
 
     def tidy(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("mean", "sd", "ess", "infeasible", "status")}
@@ -109,11 +109,14 @@ class Posterior(Drawn):
             return failure("Posterior", self.status)
         chains, draws, _ = self.flat_draws.shape
         if self.thinning:
-            more = {"R-hat": [f"{value:.3f}" for value in self._rhat], "effective": [f"{n:,.0f}" for n in self._ess]}
+            more = {
+                "R-hat": [f"{value:.3f}" for value in self.flat_rhat],
+                "effective": [f"{n:,.0f}" for n in self.flat_ess],
+            }
             method = f"thinned by {int(self.thinning)}. Infeasible proposals: {float(self.infeasible):.1%}"
         else:
             more, method = {}, "exact by quadrature"
         notes = f"{chains} chains of {draws:,} draws, {method}. Rows: {int(self.rows):,}"
-        if dropped := self._signature.rows - int(self.rows):
+        if dropped := self.signature.rows - int(self.rows):
             notes += f", after a filter of order {dropped}"
         return Report("Posterior", [self._table(more), f"{notes}. {self.note}"])

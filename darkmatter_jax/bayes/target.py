@@ -3,16 +3,15 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.bayes.priors import half_log_determinant
 from darkmatter_jax.covariance.autoregression import Autoregression
-from darkmatter_jax.estimators.problem import Problem
-from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.moments.functions import Function
+from darkmatter_jax.moments.problem import Problem
+from darkmatter_jax.moments.roles import Signature
+from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks
 from darkmatter_jax.runtime.pytrees import pytree, static
@@ -32,7 +31,7 @@ def over_same_rows(first: Autoregression, second: Autoregression) -> tuple[Autor
 class Target:
     """Prior × likelihood. A ``point`` holds the free parameters, and a ``position`` their unbounded coordinates."""
 
-    problem: Problem
+    problem: Problem[Rows]
     prior: Function | None
     filter: Any = None  # an Autoregression, once it is fitted, unless the likelihood is exact
     exact: bool = static(default=False)
@@ -40,7 +39,7 @@ class Target:
 
     @property
     def signature(self) -> Signature:
-        return self.problem.moments.signature
+        return self.problem.signature
 
     @property
     def rows(self) -> Any:
@@ -77,11 +76,11 @@ class Target:
 
     def apply(self, function: Function, point: Array) -> Array:
         """A scalar function of the parameters, at a point."""
-        return jnp.reshape(function.program(self.problem.moments.arguments(point))[0], ())
+        return jnp.reshape(function.program(self.problem.source.moments.arguments(point))[0], ())
 
     def series(self, point: Array) -> Array:
         """The filtered moments, of shape (k, n)."""
-        series = self.problem.moments(point)
+        series = self.problem.source.moments(point)
         if not self.filter.coefficients.size:
             return series
         return lax.cond(self.filter.order > 0, lambda: self.filter(series), lambda: series)
@@ -97,11 +96,11 @@ class Target:
 
     def _log_likelihood(self, point: Array) -> Array:
         if self.exact:
-            return self.problem.moments(point).sum()
+            return self.problem.source.moments(point).sum()
         if self.jeffreys:
             log_weights = self.log_weights(point)
             series, weights = self.series(point), self.weights(log_weights)
-            jacobian = self.problem.derivatives(lambda point: self.series(point) @ weights, point)[1].T
+            jacobian = self.problem.source.moments.derivatives(lambda point: self.series(point) @ weights, point)[1].T
             return log_weights.sum() + half_log_determinant(whitener((series * weights) @ series.T) @ jacobian)
         # The sum of the log weights without another pass over the rows. A dropped row adds 1 to the solver's total.
         solution, whole = solve(self.series(point).T), self.signature.rows
@@ -124,20 +123,3 @@ class Target:
     def map(self, function: Any, positions: Array) -> Any:
         """A function that tilts the sample, for each row of a matrix, in bounded memory."""
         return map_in_chunks(function, positions, chunk_size(self.signature.matrix_bytes))
-
-    def is_continuous(self, positions: Array) -> Array:
-        """Whether the moments change between some draws by the integral of their derivative, as no step does."""
-        ends = self.bounded(positions[:, np.array([0, -1])])[0]
-        moments, shares = self.problem.moments, (jnp.arange(8) + 0.5) / 8
-
-        def squares(pair: Array) -> Array:
-            move = pair[1] - pair[0]
-
-            def add(total: Array, share: Array) -> tuple[Array, None]:
-                return total + jax.jvp(moments, [pair[0] + share * move], [move])[1] / len(shares), None
-
-            change = moments(pair[1]) - moments(pair[0])
-            return jnp.stack([lax.scan(add, -change, shares)[0] ** 2, change**2]).sum(axis=-1)
-
-        missed, whole = lax.map(squares, ends).sum(axis=0)
-        return ~jnp.any(missed > 0.1 * whole)

@@ -19,11 +19,10 @@ from jax.scipy.special import logsumexp
 
 from darkmatter_jax.calibration.constrained import FEASIBILITY, Goal, minimise
 from darkmatter_jax.economies.economy import Economy
-from darkmatter_jax.estimators.problem import flat_bounds
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, require_choice
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.parameters import as_names, flatten
+from darkmatter_jax.inputs.parameters import as_names, flat_bounds, flatten
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.moments.functions import trace_function
 from darkmatter_jax.runtime.compilation import compiled

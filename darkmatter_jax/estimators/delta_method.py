@@ -11,8 +11,8 @@ from jax import Array
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.checks import listing, require_level
 from darkmatter_jax.inputs.parameters import Params
-from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.moments.functions import Function, trace_function
+from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.numerics.tails import student_critical_value
 from darkmatter_jax.report import Printable, Report, Table, failure, number
@@ -32,14 +32,13 @@ class Uncertainty(NamedTuple):
 
     values: Array  # every parameter, fixed ones included
     cov: Array  # of the free ones; zero for those on a bound
-    on_bound: Array
+    irregular: Array  # which free ones have no standard error
     df: Array
-    inflation: Array
     status: Array
 
     def multiplier(self, level: Any) -> Array:
         """The half-width of a confidence interval, in standard errors."""
-        return student_critical_value(level, self.df) * self.inflation**0.5
+        return student_critical_value(level, self.df)
 
 
 class Estimate(Printable):
@@ -54,8 +53,8 @@ class Estimate(Printable):
 
     cov: Array
     status: Array
-    _values: Array
-    _uncertainty: Uncertainty
+    flat: Array
+    uncertainty: Uncertainty
     _function: Function
 
     @property
@@ -66,7 +65,7 @@ class Estimate(Printable):
     @property
     def value(self) -> Any:
         """The estimate, in the structure that the function returns."""
-        return self._function.structure(self._values)
+        return self._function.structure(self.flat)
 
     @property
     def _errors(self) -> Array:
@@ -78,8 +77,8 @@ class Estimate(Printable):
         return self._function.structure(self._errors)
 
     def _ends(self, level: Any) -> list[Array]:
-        width = self._uncertainty.multiplier(require_level(level))[..., None] * self._errors
-        return [self._values - width, self._values + width]
+        width = self.uncertainty.multiplier(require_level(level))[..., None] * self._errors
+        return [self.flat - width, self.flat + width]
 
     def confidence_interval(self, level: Any = 0.95) -> Interval:
         """``low`` and ``high``, from the same t law as the fit's own intervals."""
@@ -88,7 +87,7 @@ class Estimate(Printable):
     def report(self) -> Report:
         if self.status != Status.OK:
             return failure("Delta method", self.status)
-        parts = zip(self.names, self._values, self._errors, *self._ends(0.95), strict=True)
+        parts = zip(self.names, self.flat, self._errors, *self._ends(0.95), strict=True)
         rows = [
             [name, number(value, se), se, number(low, se), number(high, se)] for name, value, se, low, high in parts
         ]
@@ -101,7 +100,7 @@ def _estimate(function: Function, uncertainty: Uncertainty, signature: Signature
     status = first_failure(
         (uncertainty.status != Status.OK, uncertainty.status),
         (~(jnp.isfinite(values).all() & jnp.isfinite(jacobian).all()), Status.NOT_FINITE),
-        (jnp.any((jacobian != 0) & uncertainty.on_bound), Status.INVALID_FEATURE),
+        (jnp.any((jacobian != 0) & uncertainty.irregular), Status.INVALID_FEATURE),
     )
     cov = nan_unless(status == Status.OK, jacobian @ uncertainty.cov @ jacobian.T)
     return Estimate(cov, status, values, uncertainty, function), jacobian
@@ -116,23 +115,21 @@ def delta_method(function: Callable[[Params], Any], uncertainty: Uncertainty, si
         return estimate
     if estimate.status == Status.NOT_FINITE:
         raise ValueError("The function or its derivative is not finite at the estimate. Check its domain.")
-    resting = np.array(signature.free_names)[np.any(jacobian, axis=0) & np.asarray(uncertainty.on_bound)]
+    resting = np.array(signature.free_names)[np.any(jacobian, axis=0) & np.asarray(uncertainty.irregular)]
     raise ValueError(
-        f"The function depends on {listing(resting.tolist())}, which is on a bound and has no ordinary standard "
-        "error. See dm.confidence_set."
+        f"The function depends on {listing(resting.tolist())}, which is on a bound or rests on one row or "
+        "cluster, and so has no ordinary standard error. See dm.confidence_set."
     )
 
 
 @compiled
 def _wald(estimate: Estimate) -> HypothesisTest:
-    white, uncertainty = whitener(estimate.cov), estimate._uncertainty
+    white, uncertainty = whitener(estimate.cov), estimate.uncertainty
     status = first_failure(
         (estimate.status != Status.OK, estimate.status), (~is_definite(estimate.cov, white), Status.INVALID_FEATURE)
     )
-    statistic, df = jnp.sum((white @ estimate._values) ** 2), len(white)
-    return HypothesisTest.of(
-        "Wald", "the function is zero", statistic, df, uncertainty.df, status, uncertainty.inflation
-    )
+    statistic, df = jnp.sum((white @ estimate.flat) ** 2), len(white)
+    return HypothesisTest.of("Wald", "the function is zero", statistic, df, uncertainty.df, status)
 
 
 def wald_test(function: Callable[[Params], Any], uncertainty: Uncertainty, signature: Signature) -> HypothesisTest:

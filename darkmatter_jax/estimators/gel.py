@@ -1,26 +1,35 @@
 """Generalised empirical likelihood: estimators that reweight the sample until the moments hold."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from darkmatter_jax.covariance import Robust
+from darkmatter_jax.covariance import HAC, Robust
 from darkmatter_jax.covariance.autoregression import Autoregression, Lags, fit_autoregression, require_lags
-from darkmatter_jax.estimators.estimator import Estimator, run
-from darkmatter_jax.estimators.fit import Fit, finished, weighted_sensitivity
-from darkmatter_jax.estimators.gmm import OVERIDENTIFICATION, Gmm, after_pilot
-from darkmatter_jax.estimators.iterated import run_rounds
-from darkmatter_jax.estimators.problem import Bounds, Problem, minimum, pose, require_enough_moments
-from darkmatter_jax.hypothesis import HypothesisTest
+from darkmatter_jax.estimators.estimator import ERRORS, Estimator, run
+from darkmatter_jax.estimators.fit import Fit, finished
+from darkmatter_jax.estimators.gmm import Gmm
+from darkmatter_jax.estimators.iterated import after_pilot, run_rounds
+from darkmatter_jax.estimators.minimum import minimum
+from darkmatter_jax.hypothesis import OVERIDENTIFICATION, HypothesisTest
 from darkmatter_jax.inputs.checks import require_choice, suggests_keywords
-from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.inputs.parameters import Bounds, Params
+from darkmatter_jax.moments.identification import project, rank_test
+from darkmatter_jax.moments.influence import linearised
 from darkmatter_jax.moments.model import Moments
+from darkmatter_jax.moments.problem import Problem, pose, require_rows_of
+from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.moments.source import Sampling
+from darkmatter_jax.numerics.descent import stationarity
+from darkmatter_jax.numerics.implicit import implicit
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.runtime.pytrees import pytree, static
-from darkmatter_jax.status import Status, nan_unless
+from darkmatter_jax.shapes import Mean, ParameterMask, Point, RowWeights, Scalar, Series
+from darkmatter_jax.status import Status, first_failure, nan_unless
 from darkmatter_jax.tilting.empirical import empirical_multipliers
 from darkmatter_jax.tilting.exponential import solve
 
@@ -56,59 +65,102 @@ def _weigh(family: str, series: Array, filter: Autoregression) -> _Weighting:
     return _Weighting(eta, probabilities, log_likelihood, nan_unless(status == Status.OK, half_ratio), status)
 
 
-def _objective(family: str, point: Array, problem: Problem, filter: Autoregression) -> Array:
-    return _weigh(family, filter(problem.moments(point)), filter).half_ratio
+def _objective(family: str, point: Point, rows: Rows, filter: Autoregression) -> Scalar:
+    return _weigh(family, filter(rows.moments(point)), filter).half_ratio
+
+
+def _reweighted_objective(family: str, eta: Mean, series: Series, shares: RowWeights) -> Scalar:
+    """The same objective when the rows' weights differ slightly from those at which ``eta`` was found."""
+
+    def condition(eta: Mean, inputs: tuple[Mean, Series, RowWeights], _: None) -> Mean:
+        _, series, shares = inputs
+        return series @ (shares * (1 / (1 - eta @ series) if family == "el" else jnp.exp(eta @ series)))
+
+    exponents = implicit(lambda inputs: (inputs[0], None), condition, (eta, series, shares))[0] @ series
+    if family == "el":
+        return shares @ jnp.log1p(-exponents)
+    log_normalizer = jnp.log1p(shares @ jnp.expm1(exponents))
+    return -log_normalizer if family == "et" else log_normalizer - shares @ exponents
 
 
 @pytree
 class Gel(Estimator):
-    """ET, ETEL or EL with its options."""
+    """ET, ETEL or EL with its options. Its source's rows count as uncorrelated, as they are once filtered."""
 
     family: str = static()
     lags: Lags = static()
+    errors: str = static()
 
     def pilot(self) -> Estimator:
-        return Gmm(Robust())
+        return Gmm()
 
-    def first_objective(self, point: Array, problem: Problem) -> Array:
-        return Gmm(Robust()).first_objective(point, problem)
+    def first_objective(self, point: Point, source: Rows) -> Scalar:
+        return Gmm().first_objective(point, source)
 
-    def explain_singular(self, problem: Problem) -> str:
-        return Gmm(Robust()).explain_singular(problem)
+    def estimate_near(self, problem: Problem[Rows], fit: Fit) -> Callable[[Rows], Point]:
+        assert fit.eta is not None
+        assert fit.filter is not None
+        return self._estimate_near(problem, problem.source.point, fit.on_bound, fit.eta, fit.filter)
 
-    def fit(self, problem: Problem, launch: Array | None = None) -> Fit:
-        moments = problem.moments
+    def _estimate_near(
+        self, problem: Problem[Rows], point: Point, on_bound: ParameterMask, eta: Mean, filter: Autoregression
+    ) -> Callable[[Rows], Point]:
+        def objective(point: Point, rows: Rows) -> Scalar:
+            counts = rows.counts * filter.kept(rows.signature.rows)
+            return _reweighted_objective(self.family, eta, filter(rows.moments(point)), counts / counts.sum())
+
+        def condition(point: Point, rows: Rows) -> Point:
+            return stationarity(jax.grad(objective)(point, rows), point, on_bound, problem.low, problem.high)
+
+        return linearised(condition, point, problem.source)
+
+    def fit(self, problem: Problem[Rows], launch: Point | None = None) -> Fit:
+        source = problem.source
+        moments = source.moments
         # A filter is fitted at the pilot, which must then not depend on the start. Otherwise any good point will do.
-        steps = 2 if self.lags == 0 else None
-        pilot = run_rounds(problem, Robust(), Gmm(Robust()).first_root(problem), moments.point, steps)
+        pilot = run_rounds(problem, Gmm().first_root(source), source.point, 2 if self.lags == 0 else None)
         filter = fit_autoregression(moments(pilot.point), self.lags)
         objective = functools.partial(_objective, self.family)
         point, outcome = minimum(objective, problem, filter, pilot.point if launch is None else launch)
 
-        series, kept = filter(moments(point)), filter.kept(moments.signature.rows)
-        weighting, rows = _weigh(self.family, series, filter), kept.sum()
+        series = filter(moments(point))
+        weighting = _weigh(self.family, series, filter)
+        rows = filter.kept(source.signature.rows).sum()
         outcome = outcome._replace(status=jnp.where(weighting.status == Status.OK, outcome.status, weighting.status))
         outcome = after_pilot(pilot, outcome)
-        jacobian = problem.derivatives(lambda point: filter(moments(point)) @ weighting.probabilities, point)[1].T
+        jacobian = moments.derivatives(lambda point: filter(moments(point)) @ weighting.probabilities, point)[1].T
         covariance = (series * weighting.probabilities) @ series.T
         white = whitener(covariance)
-        sensitivity, identified = weighted_sensitivity(jacobian, white, outcome.on_bound)
+        projection = project(jacobian, white, outcome.on_bound)
+        near = source.near(pilot.point)
         status = finished(
-            outcome, (~is_definite(covariance, white), Status.REDUNDANT_MOMENTS), (~identified, Status.NOT_IDENTIFIED)
+            outcome,
+            (~is_definite(covariance, white), Status.REDUNDANT_MOMENTS),
+            (~projection.identified, Status.NOT_IDENTIFIED),
         )
+        status = first_failure((near.smoothed.any(), Status.JUMPS), (True, status))
+
+        sensitivity = projection.sensitivity
+        sampling = Sampling(sensitivity @ covariance @ sensitivity.T / rows, rows - 1.0)
+        if self.errors == "influence":
+            sampling = source.sampling(self._estimate_near(problem, point, outcome.on_bound, weighting.eta, filter))
+        unfiltered = project(source.jacobian(point), white @ filter.gain, outcome.on_bound)
+        handed_on = Robust() if self.lags == 0 else HAC()
+        unseen = jnp.zeros(len(point), bool)
+        if len(series) == len(point):
+            unseen = unfiltered.resting_on_one_group(source, point)
 
         def test(name: str, statistic: Array) -> HypothesisTest:
             df = len(series) - len(point)
             return HypothesisTest.of(name, OVERIDENTIFICATION, jax.nn.relu(statistic), df, rows - 1, status)
 
         return Fit.of(
-            problem,
+            near,
             point,
             outcome,
             status=status,
-            cov=sensitivity @ covariance @ sensitivity.T / rows,
-            covariance_df=rows - 1.0,
-            efficient=True,
+            sampling=sampling,
+            unseen=unseen,
             numbers={
                 "sensitivity": sensitivity @ filter.gain,
                 "objective": 2 * rows * weighting.half_ratio,
@@ -116,15 +168,27 @@ class Gel(Estimator):
                 "eta": weighting.eta,
                 "probabilities": weighting.probabilities,
             },
+            estimator=self,
+            remarks=near.remarks(point),
+            covariance_estimator=handed_on,
             jacobian=jacobian,
             lr_test=test("LR", 2 * rows * weighting.half_ratio),
             lm_test=test("LM", rows * weighting.eta @ covariance @ weighting.eta),
             j_test=test("J", jnp.sum((white @ series.sum(axis=1)) ** 2) / rows),
+            strength=rank_test(Rows(moments, handed_on), point, unfiltered, status),
             filter=filter,
             title=_TITLES[self.family],
-            note="G and S are weighted by the implied probabilities, and not centred."
+            note="G and S are weighted by the implied probabilities, and not centred. "
+            + ERRORS[self.errors]
             + (" BIC chose the filter." if self.lags == "auto" else ""),
         )
+
+
+def lags_for(lags: Lags | None, start: Params) -> Lags:
+    """The filter's order if it is given, or else none after a fit that took its rows to be uncorrelated."""
+    if lags is not None:
+        return lags
+    return 0 if isinstance(start, Fit) and isinstance(start.covariance_estimator, Robust) else "auto"
 
 
 @suggests_keywords
@@ -133,8 +197,9 @@ def gel(
     start: Params,
     data: Any,
     family: str = "etel",
-    lags: Lags = "auto",
+    lags: Lags | None = None,
     *,
+    errors: str = "influence",
     bounds: Bounds = None,
     fixed: Any = None,
     optimizer: Any = None,
@@ -150,6 +215,8 @@ def gel(
             BIC chooses it, up to 6. Give 0 for rows that are not in time order.
     """
     require_choice("family", family, _TITLES)
-    problem, sample = pose(moments, start, data, bounds, fixed)
-    require_enough_moments(problem)
-    return run(Gel(family, require_lags(lags, *problem.moments.signature.shape)), problem, sample, optimizer)
+    require_choice("errors option", errors, ERRORS)
+    problem, sample = pose(moments, start, data, Robust(), bounds=bounds, fixed=fixed)
+    require_rows_of(problem, "dm.gel").signature.require_enough_moments()
+    lags = require_lags(lags_for(lags, start), *problem.signature.shape)
+    return run(Gel(family, lags, errors), problem, sample, optimizer)

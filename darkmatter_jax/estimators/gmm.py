@@ -1,71 +1,82 @@
 """The generalised method of moments."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.covariance import HAC, Covariance
-from darkmatter_jax.covariance.base import UNDECIDED, require_covariance
-from darkmatter_jax.estimators.estimator import Estimator, run
-from darkmatter_jax.estimators.fit import Fit, finished, weighted_sensitivity
-from darkmatter_jax.estimators.iterated import Rounds, half_square, run_rounds, standardising_root, weight_root
-from darkmatter_jax.estimators.problem import Bounds, Problem, minimum, pose, require_enough_moments
-from darkmatter_jax.hypothesis import HypothesisTest
+from darkmatter_jax.covariance import Covariance, LongRunCovariance
+from darkmatter_jax.covariance.base import UNDECIDED
+from darkmatter_jax.estimators.estimator import ERRORS, Estimator, run
+from darkmatter_jax.estimators.fit import Fit, finished
+from darkmatter_jax.estimators.hansen_jagannathan import distance_test
+from darkmatter_jax.estimators.iterated import (
+    Rounds,
+    after_pilot,
+    efficient_root,
+    first_order,
+    half_square,
+    run_rounds,
+    standardising_root,
+)
+from darkmatter_jax.estimators.minimum import minimum
+from darkmatter_jax.hypothesis import OVERIDENTIFICATION, HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, suggests_keywords, with_unit_diagonal
-from darkmatter_jax.inputs.parameters import Params
-from darkmatter_jax.measure.information import mean_jacobian
-from darkmatter_jax.moments.binding import evaluate
+from darkmatter_jax.inputs.parameters import Bounds, Params
+from darkmatter_jax.moments.identification import Projection, project, rank_test
+from darkmatter_jax.moments.influence import linearised
 from darkmatter_jax.moments.model import Moments
-from darkmatter_jax.numerics.descent import Outcome
+from darkmatter_jax.moments.problem import Problem, pose
+from darkmatter_jax.moments.roles import Fixed
+from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.moments.source import Sampling, Source
+from darkmatter_jax.numerics.descent import stationarity
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, whitener
 from darkmatter_jax.runtime.pytrees import pytree, static
-from darkmatter_jax.status import Status, first_failure, is_traced
+from darkmatter_jax.shapes import MomentMatrix, ParameterMask, Point, Scalar
+from darkmatter_jax.status import Status, first_failure, is_traced, nan_unless
 
-OVERIDENTIFICATION = "the overidentifying restrictions hold"
 _STEPS = {"iterated": None, "two-step": 2, "one-step": 1, "cue": None}
 
 
-def _updated_objective(point: Array, problem: Problem, covariance: Covariance) -> Array:
-    return half_square(point, problem, whitener(covariance.estimate(problem.moments(point), ()).matrix))
+def _updated_objective(point: Point, source: Source, _: None = None) -> Scalar:
+    return half_square(point, source, efficient_root(source, point))
 
 
-def after_pilot(pilot: Rounds, outcome: Outcome) -> Outcome:
-    """The outcome of a search that began at a pilot estimate, which is no estimate if the pilot failed."""
-    first, failed = pilot.outcome, ~pilot.is_estimate
-    return outcome._replace(
-        status=jnp.where(failed, first.status, outcome.status),
-        culprits=jnp.where(failed, first.culprits, outcome.culprits),
-        evaluations=first.evaluations + outcome.evaluations,
-    )
+def _bias(source: Source, point: Point, projection: Projection) -> Point:
+    """The bias that comes from the correlation of G with ḡ, which grows with the moments (Newey and Smith 2004)."""
+    remainder = projection.remainder
+    pull = jax.grad(lambda point: jnp.sum((remainder @ source.covariance(point).matrix) * remainder) / 2)(point)
+    return -projection.spread @ (pull @ projection.spread) / source.size
 
 
 @pytree
 class Gmm(Estimator):
     """GMM with its options."""
 
-    covariance: Covariance
-    weight: Array | None = None
+    weight: MomentMatrix | None = None
     method: str = static(default="iterated")
+    errors: str = static(default="textbook")
 
-    def first_root(self, problem: Problem) -> Array:
+    def first_root(self, source: Source) -> MomentMatrix:
         """The root of the first weight."""
-        signature = problem.moments.signature
-        size = len(signature.moment_names)
+        size = len(source.signature.moment_names)
         if self.weight is not None:
             return whitener(self.weight) @ self.weight
         # With no more moments than parameters the weight cannot matter, so take the one that is best conditioned.
-        if _STEPS[self.method] is None or size == len(signature.free):
-            return standardising_root(problem.moments(problem.moments.point))
+        if _STEPS[self.method] is None or size == len(source.signature.free):
+            return standardising_root(source, source.point)
         return jnp.eye(size)
 
     def pilot(self) -> Estimator | None:
-        return Gmm(self.covariance, self.weight) if self.method == "cue" else None
+        return Gmm(self.weight) if self.method == "cue" else None
 
-    def advice(self, problem: Problem) -> str:
-        sizes = np.linalg.norm(self.first_root(problem) @ evaluate(problem.moments), axis=1)
+    def advice(self, source: Source) -> str:
+        sizes = np.asarray(source.noise(source.point, self.first_root(source)))
         if sizes.max() < 1e4 * sizes.min() or _STEPS[self.method] is None:
             return ""
         return (
@@ -73,60 +84,140 @@ class Gmm(Estimator):
             "give `weight`, or use the iterated method."
         )
 
-    def first_objective(self, point: Array, problem: Problem) -> Array:
-        return half_square(point, problem, self.first_root(problem))
+    def first_objective(self, point: Point, source: Source) -> Scalar:
+        return half_square(point, source, self.first_root(source))
 
-    def explain_singular(self, problem: Problem) -> str:
-        matrix = np.asarray(evaluate(problem.moments)).T
-        return self.covariance.explain_singular(matrix, problem.moments.signature.moment_names)
+    def estimate_near(self, problem: Problem[Any], fit: Fit) -> Callable[[Any], Point]:
+        point = problem.source.point
+        return self.linearised(problem, point, fit.first_step, fit.on_bound, problem.source.covariance(point))
 
-    def fit(self, problem: Problem, launch: Array | None = None) -> Fit:
-        moments, signature, root = problem.moments, problem.moments.signature, self.first_root(problem)
-        rounds = run_rounds(problem, self.covariance, root, moments.point, _STEPS[self.method])
+    def linearised(
+        self, problem: Problem[Any], point: Point, first: Any, on_bound: ParameterMask, estimate: LongRunCovariance
+    ) -> Callable[[Any], Point]:
+        """The estimate in sources near the problem's, from the conditions that this method solves."""
+        source, size = problem.source, len(point)
+        is_exact = len(estimate.matrix) == size
+        first_root = self.first_root(source)
+        if is_exact and self.method != "one-step":
+            first_root = jnp.where(on_bound.any(), whitener(estimate.matrix), standardising_root(source, point))
+        elif self.method == "two-step":
+            estimate = source.covariance(first)
+
+        def condition(point: Point, source: Source) -> Point:
+            source = source.held_at(estimate)
+            if is_exact or self.method == "one-step":
+                gradient = jax.grad(half_square)(point, source, first_root)
+            elif self.method == "cue":
+                gradient = jax.grad(_updated_objective)(point, source)
+            else:
+                gradient = jax.grad(half_square)(point, source, efficient_root(source, point))
+            return stationarity(gradient, point, on_bound, problem.low, problem.high)
+
+        def both_steps(both: Array, source: Source) -> Array:
+            first, second = both[:size], both[size:]
+            root = efficient_root(source.held_at(estimate), first)
+            moved = problem._replace(source=source)
+            return jnp.concatenate([first_order(first, moved, first_root), first_order(second, moved, root)])
+
+        if is_exact or self.method != "two-step":
+            return linearised(condition, point, source)
+        stacked = linearised(both_steps, jnp.concatenate([first, point]), source)
+        return lambda other: stacked(other)[size:]
+
+    def _distance(self, problem: Problem[Any], rounds: Rounds, status: Array) -> dict[str, Any]:
+        """The distance under the first weight, which is that of the one-step fit."""
+        root = self.first_root(problem.source)
+        if self.method != "one-step":
+            rounds = run_rounds(problem, root, problem.source.point, 1)
+        point = rounds.point
+        source = problem.source.near(point)
+        status = finished(rounds.outcome, (True, status))
+        squared = 2 * half_square(point, source, root)
+        projection = project(source.jacobian(point), root, refine=True)
+        return {
+            "distance": nan_unless(status == Status.OK, jnp.sqrt(squared)),
+            "distance_test": distance_test(source.size * squared, projection, source.covariance(point), status),
+        }
+
+    def fit(self, problem: Problem[Any], launch: Point | None = None) -> Fit:
+        start, steps = problem.source.point, _STEPS[self.method]
+        root = self.first_root(problem.source)
+        rounds = run_rounds(problem, root, start, steps)
         point, outcome = rounds.point, rounds.outcome
-        covariance = self.covariance.with_choices(rounds.choices if _STEPS[self.method] is None else UNDECIDED)
+        choices = rounds.choices if steps is None else UNDECIDED
+        source = problem.source.near(point)
         if self.method == "cue":
             # Were the bandwidth free too, the search could lower J by moving it.
-            covariance = covariance.held_at(covariance.estimate(moments(point), ()))
-            point, outcome = minimum(_updated_objective, problem, covariance, point if launch is None else launch)
+            source = source.held_at(source.covariance(point, choices))
+            launch = point if launch is None else launch
+            point, outcome = minimum(_updated_objective, problem._replace(source=source), None, launch)
             outcome = after_pilot(rounds, outcome)
+            choices = UNDECIDED
 
-        series, rows = moments(point), signature.rows
-        mean, estimate = series.mean(axis=1), covariance.estimate(series, signature.moment_names)
-        jacobian, white = mean_jacobian(moments, jnp.asarray(1 / rows), point), whitener(estimate.matrix)
+        mean = source.mean(point)
+        jacobian = source.jacobian(point)
+        estimate = source.covariance(point, choices)
+        white = whitener(estimate.matrix)
+        is_exact = len(mean) == len(point)
         efficient = self.method != "one-step"
-        # Whether the parameters are identified is no matter of the user's weight.
-        neutral = white if efficient else standardising_root(series)
-        sensitivity, identified = weighted_sensitivity(jacobian, neutral, outcome.on_bound)
+        # Whether the parameters are identified is no matter of the user's weight, and S may be singular if unused.
+        plain = standardising_root(source, point)
+        neutral = jnp.where(outcome.on_bound.any() | (not is_exact), white, plain) if efficient else plain
+        projection = judged = project(jacobian, neutral, outcome.on_bound)
         if not efficient:
-            sensitivity, _ = weighted_sensitivity(jacobian, root, outcome.on_bound, refine=True)
-        if self.method == "two-step":
-            root = weight_root(problem, self.covariance, rounds.weighted_at, rounds.choices)[0]
-        objective = statistic = rows * jnp.sum(((root if _STEPS[self.method] else white) @ mean) ** 2)
+            projection = project(jacobian, root, outcome.on_bound, refine=True)
+        if self.method == "two-step" and not is_exact:
+            root = efficient_root(source, rounds.weighted_at, rounds.choices)
+        else:
+            root = projection.root
+        objective = statistic = source.statistic(root @ mean)
         if not efficient:
             # What is left of the moments after one efficient Newton step is χ², whichever weight found them.
-            left = mean + jacobian @ (weighted_sensitivity(jacobian, white, outcome.on_bound)[0] @ mean)
-            statistic = rows * jnp.sum((white @ left) ** 2)
+            statistic = source.statistic(project(jacobian, white, outcome.on_bound).remainder @ mean)
 
+        unseen = jnp.zeros(len(point), bool)
+        if isinstance(source, Rows) and (is_exact or not efficient):
+            unseen = projection.resting_on_one_group(source, point)
         usable = estimate.status_as_weight
-        needed = usable if efficient else estimate.status
-        status = finished(outcome, (needed != Status.OK, needed), (~identified, Status.NOT_IDENTIFIED))
+        needed = jnp.where(efficient & ~unseen.any(), usable, estimate.status)
+        status = finished(
+            outcome,
+            (needed != Status.OK, needed),
+            (~jnp.isfinite(jacobian).all() & source.smoothed.any(), Status.JUMPS),
+            (source.smoothed.any() & (self.method == "cue"), Status.JUMPS),
+            (~judged.identified, Status.NOT_IDENTIFIED),
+            (unseen.all(), Status.TOO_FEW_ROWS),
+        )
+
+        sensitivity = projection.sensitivity
+        sampling = Sampling(sensitivity @ estimate.matrix @ sensitivity.T / source.size, estimate.df)
+        if self.errors == "influence":
+            near = problem._replace(source=source)
+            sampling = source.sampling(self.linearised(near, point, rounds.weighted_at, outcome.on_bound, estimate))
+            if not is_exact and self.method != "cue":
+                bias = _bias(source.held_at(estimate), point, projection)
+                sampling = sampling._replace(covariance=sampling.covariance + jnp.outer(bias, bias))
+
         test_status = first_failure((status != Status.OK, status), (True, usable))
         df = len(mean) - len(point)
         return Fit.of(
-            problem,
+            source,
             point,
             outcome,
             status=status,
-            cov=sensitivity @ estimate.matrix @ sensitivity.T / rows,
-            covariance_df=estimate.df,
-            efficient=efficient,
-            numbers={"sensitivity": sensitivity, "objective": objective},
+            sampling=sampling,
+            unseen=unseen,
+            numbers={"sensitivity": sensitivity, "objective": objective, "first_step": rounds.weighted_at},
+            estimator=self,
+            remarks=source.remarks(point),
+            covariance_estimator=problem.source.given_covariance,
             jacobian=jacobian,
             covariance=estimate,
             j_test=HypothesisTest.of("J", OVERIDENTIFICATION, statistic, df, estimate.df, test_status),
+            strength=rank_test(source, point, judged, status) if isinstance(source, Rows) else None,
             title=f"GMM ({'continuously updated' if self.method == 'cue' else self.method})",
-            note=self._note(),
+            note=f"{self._note()} {ERRORS[self.errors]}".strip(),
+            **({} if self.weight is None else self._distance(problem, rounds, status)),
         )
 
     def _note(self) -> str:
@@ -135,7 +226,7 @@ class Gmm(Estimator):
         return f"First weight: {'the identity' if self.weight is None else 'given'}."
 
 
-def _checked_weight(weight: Any, size: int) -> Any:
+def _checked_weight(weight: Any, size: int) -> MomentMatrix:
     weight = as_real(weight, "`weight`")
     require(
         weight.shape == (size, size), f"`weight` has shape {weight.shape}. Give {size} × {size}, one row per moment."
@@ -152,40 +243,57 @@ def _checked_weight(weight: Any, size: int) -> Any:
     return (weight + weight.T) / 2
 
 
+def gmm_for(problem: Problem[Any], method: str = "iterated", weight: Any = None, errors: str = "influence") -> Gmm:
+    """The estimator with these options, checked against the problem."""
+    require_choice("method", method, _STEPS)
+    require_choice("errors option", errors, ERRORS)
+    problem.signature.require_enough_moments()
+    size = len(problem.signature.moment_names)
+    return Gmm(None if weight is None else _checked_weight(weight, size), method, errors)
+
+
 @suggests_keywords
 def gmm(
     moments: Moments,
     start: Params,
     data: Any,
     method: str = "iterated",
-    covariance: Covariance = HAC(),
+    covariance: Covariance | None = None,
     *,
     weight: Any = None,
+    errors: str = "influence",
     bounds: Bounds = None,
-    fixed: Any = None,
+    fixed: Fixed = None,
     optimizer: Any = None,
 ) -> Fit:
     """Estimate by the generalised method of moments.
 
     Args:
         moments: A moment function, or a ``Model``, whose fixed parameters stay fixed.
-        start: A dict of scalars and arrays, or one flat array.
+        start: A dict of scalars and arrays, one flat array, or an earlier fit.
         data: An array, a pytree of arrays, or a pandas or polars frame, oldest row first.
         method: ``"iterated"``, which depends on neither units nor the first weight; ``"two-step"``; ``"one-step"``;
             or ``"cue"``, the continuously updated estimator, which starts from the iterated estimate.
-        covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``.
+        covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``. The default is the first, or an earlier fit's.
         weight: The first weight matrix, in the order of the moments. One- and two-step fits default to the identity.
+            With it, the fit has the Hansen-Jagannathan ``distance``.
+        errors: ``"influence"``, for standard errors that hold when the model is a little wrong and the weight is
+            estimated; or ``"textbook"``, for those of other packages.
         bounds: A dict from names to ``(low, high)``, with None for an open side.
         fixed: The names of parameters to hold at their start, or a dict from names to values.
         optimizer: An optax optimizer to run first, for a hard start.
 
+    Returns:
+        The estimates, with their standard errors and tests.
+
     Raises:
         EstimationError: If the fit does not succeed in a direct call.
+
+    Example:
+        >>> data = dm.models.us_quarterly()
+        >>> fit = dm.gmm(lambda p, d: {"mean": d["dc"] - p["mu"]}, {"mu": 0.0}, data)
+        >>> round(float(fit.params["mu"]), 4)
+        0.0056
     """
-    require_choice("method", method, _STEPS)
-    problem, sample = pose(moments, start, data, bounds, fixed)
-    require_enough_moments(problem)
-    signature = problem.moments.signature
-    require_covariance(covariance, signature.rows, len(signature.moment_names), sample.indexes)
-    weight = None if weight is None else _checked_weight(weight, len(signature.moment_names))
-    return run(Gmm(covariance, weight, method), problem, sample, optimizer)
+    problem, sample = pose(moments, start, data, covariance, bounds=bounds, fixed=fixed)
+    return run(gmm_for(problem, method, weight, errors), problem, sample, optimizer)

@@ -7,20 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from darkmatter_jax.covariance import Covariance, Robust
 from darkmatter_jax.covariance.base import require_covariance
 from darkmatter_jax.estimators.estimator import Estimator, run
 from darkmatter_jax.estimators.fit import Fit, finished
-from darkmatter_jax.estimators.problem import Bounds, Problem, minimum, pose
+from darkmatter_jax.estimators.minimum import minimum
 from darkmatter_jax.inputs.checks import require_choice, suggests_keywords
-from darkmatter_jax.inputs.parameters import Params, as_names, flatten
+from darkmatter_jax.inputs.parameters import Bounds, Params, as_names, flatten
 from darkmatter_jax.inputs.size import require_size
+from darkmatter_jax.moments.influence import linearised, resting_on_one_group
 from darkmatter_jax.moments.model import Moments
+from darkmatter_jax.moments.problem import Problem, pose
+from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.moments.source import Sampling, Source
+from darkmatter_jax.numerics.descent import stationarity
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.runtime.pytrees import pytree, static
 from darkmatter_jax.runtime.tracing import arguments_read
-from darkmatter_jax.status import Status
+from darkmatter_jax.shapes import Flag, ParameterMask, ParameterMatrix, Point, Scalar
+from darkmatter_jax.status import Status, first_failure
 
 LogDensity = Callable[[Params, Any], Any]
 """``log_density(params, data)``: the log-density of each row given the rows before it, of shape (n,)."""
@@ -32,62 +39,86 @@ _KINDS = {
 }
 
 
-def _objective(point: Array, problem: Problem, _: None = None) -> Array:
-    return -problem.moments(point).mean()
+def _objective(point: Point, rows: Rows, _: None = None) -> Scalar:
+    return -rows.mean(point)[0]
 
 
-def _scores(problem: Problem, point: Array) -> Array:
-    return problem.derivatives(lambda point: problem.moments(point)[0], point)[1]
+def _scores(rows: Rows, point: Point) -> Float[Array, "parameters rows"]:
+    return rows.moments.derivatives(lambda point: rows.series(point)[0], point)[1]
 
 
-def _inverse_within(matrix: Array, on_bound: Array) -> tuple[Array, Array]:
-    """The inverse of the block of parameters that are not on a bound, and whether that block is positive definite."""
+def _curvature(rows: Rows, point: Point) -> ParameterMatrix:
+    return rows.moments.derivatives(jax.grad(lambda point: _objective(point, rows)), point)[1]
+
+
+def _spread_within(matrix: ParameterMatrix, on_bound: ParameterMask) -> tuple[ParameterMatrix, Flag]:
+    """F with F F' the inverse of the block of parameters off their bounds, and whether that block is definite."""
     inside = jnp.outer(~on_bound, ~on_bound)
     matrix = jnp.where(inside, matrix, jnp.eye(len(matrix)))
     white = whitener(matrix)
-    return jnp.where(inside, white.T @ white, 0), is_definite(matrix, white)
+    return jnp.where(inside, white.T, 0), is_definite(matrix, white)
 
 
 @pytree
 class Mle(Estimator):
-    """Maximum likelihood with its options."""
+    """Maximum likelihood with its options. Its source has one moment, the log-density."""
 
-    covariance: Covariance | None
     kind: str = static()
+    given: bool = static()  # whether the user gave the covariance of the scores
 
-    def first_objective(self, point: Array, problem: Problem) -> Array:
-        return _objective(point, problem)
+    def first_objective(self, point: Point, source: Rows) -> Scalar:
+        return _objective(point, source)
 
-    def explain_singular(self, problem: Problem) -> str:
-        scores = np.asarray(_scores(problem, problem.moments.point)).T
-        names = [f"score of {name}" for name in problem.moments.signature.free_names]
-        return (self.covariance or Robust()).explain_singular(scores, names) + ' Or use covariance="hessian".'
+    def explain_singular(self, source: Rows) -> str:
+        scores = np.asarray(_scores(source, source.point)).T
+        names = [f"score of {name}" for name in source.signature.free_names]
+        return source.estimator.explain_singular(scores, names) + ' Or use covariance="hessian".'
 
-    def fit(self, problem: Problem, launch: Array | None = None) -> Fit:
-        signature, rows = problem.moments.signature, problem.moments.signature.rows
-        point, outcome = minimum(_objective, problem, None, problem.moments.point, _scores)
-        (value, _), (_, curvature) = problem.derivatives(jax.value_and_grad(lambda x: _objective(x, problem)), point)
-        sensitivity, identified = _inverse_within(curvature, outcome.on_bound)
-        estimate = (self.covariance or Robust(center=False)).estimate(_scores(problem, point), signature.free_names)
+    def estimate_near(self, problem: Problem[Rows], fit: Fit) -> Callable[[Rows], Point]:
+        def condition(point: Point, rows: Rows) -> Point:
+            return stationarity(jax.grad(_objective)(point, rows), point, fit.on_bound, problem.low, problem.high)
 
+        return linearised(condition, problem.source.point, problem.source)
+
+    def fit(self, problem: Problem[Rows], launch: Point | None = None) -> Fit:
+        rows = problem.source
+        point, outcome = minimum(_objective, problem, None, rows.point, _scores)
+        value = _objective(point, rows)
+        curvature = _curvature(rows, point)
+        spread, identified = _spread_within(curvature, outcome.on_bound)
+        sensitivity = spread @ spread.T
+        estimate = rows.estimator.estimate(_scores(rows, point), rows.signature.free_names, rows.weights)
+
+        unseen = jnp.zeros(len(point), bool)
         if self.kind == "hessian":
-            cov, usable = sensitivity, jnp.int32(Status.OK)
-        elif self.kind == "opg":
-            cov, definite = _inverse_within(estimate.matrix, outcome.on_bound)
-            usable = jnp.where(definite, Status.OK, Status.REDUNDANT_MOMENTS)
+            cov = sensitivity
+            usable = jnp.int32(Status.OK)
         else:
-            cov, usable = sensitivity @ estimate.matrix @ sensitivity, estimate.status
+            unseen = resting_on_one_group(rows, lambda moved: spread.T @ _curvature(moved, point) @ spread, spread)
+            cov = sensitivity @ estimate.matrix @ sensitivity
+            usable = estimate.status
+        if self.kind == "opg":
+            outer, definite = _spread_within(estimate.matrix, outcome.on_bound)
+            cov = outer @ outer.T
+            usable = jnp.where(definite & ~unseen.any(), Status.OK, Status.REDUNDANT_MOMENTS)
+
+        near = rows.near(point)
+        status = finished(
+            outcome, (~identified, Status.NOT_IDENTIFIED), (unseen.all(), Status.TOO_FEW_ROWS), (True, usable)
+        )
         return Fit.of(
-            problem,
+            near,
             point,
             outcome,
-            status=finished(outcome, (~identified, Status.NOT_IDENTIFIED), (True, usable)),
-            cov=cov / rows,
-            covariance_df=estimate.df,
-            efficient=False,
-            numbers={"sensitivity": sensitivity, "objective": rows * value, "log_likelihood": -rows * value},
+            status=first_failure((near.smoothed.any(), Status.JUMPS), (True, status)),
+            sampling=Sampling(cov / rows.size, estimate.df),
+            unseen=unseen,
+            numbers={"sensitivity": sensitivity, "objective": rows.size * value, "log_likelihood": -rows.size * value},
+            estimator=self,
+            remarks=Source.remarks(near, point),  # nothing rests on this moment's variance
+            covariance_estimator=rows.estimator if self.given else None,
             jacobian=-curvature,
-            covariance=None if self.covariance is None else estimate,
+            covariance=estimate if self.given else None,
             title="Maximum likelihood",
             note=_KINDS[self.kind],
         )
@@ -111,12 +142,18 @@ def one_per_row(log_density: LogDensity) -> Callable[[Params, Any], Array]:
     return checked
 
 
+def as_moments(log_density: LogDensity) -> Moments:
+    """The log-density as the one moment of a source."""
+    density = one_per_row(log_density)
+    return lambda params, data: {"log_density": density(params, data)}
+
+
 @suggests_keywords
 def mle(
     log_density: LogDensity,
     start: Params,
     data: Any,
-    covariance: str | Covariance = "sandwich",
+    covariance: str | Covariance | None = None,
     *,
     bounds: Bounds = None,
     fixed: Any = None,
@@ -128,16 +165,18 @@ def mle(
 
     Args:
         log_density: A function of (params, data) that gives the log-density of each row given the rows before it.
-        covariance: ``"sandwich"``, which holds even if the density is wrong; ``"hessian"``; ``"opg"``; or a
+        covariance: ``"sandwich"``, the default, which holds even if the density is wrong; ``"hessian"``; ``"opg"``; or a
             covariance object such as ``HAC()``, for a sandwich with correlated scores.
     """
-    density = one_per_row(log_density)
-    problem, sample = pose(lambda p, d: {"log_density": density(p, d)}, start, data, bounds, fixed)
+    inherited = start.covariance_estimator if isinstance(start, Fit) else None
+    covariance = (inherited or "sandwich") if covariance is None else covariance
+    problem, sample = pose(as_moments(log_density), start, data, Robust(center=False), bounds=bounds, fixed=fixed)
     if isinstance(covariance, str):
         require_choice("covariance", covariance, _KINDS)
-        return run(Mle(None, covariance), problem, sample, optimizer)
-    require_covariance(covariance, problem.moments.signature.rows, len(problem.low), sample.indexes)
-    return run(Mle(covariance, "sandwich"), problem, sample, optimizer)
+        return run(Mle(covariance, given=False), problem, sample, optimizer)
+    require_covariance(covariance, problem.signature.rows, len(problem.low), sample.indexes)
+    problem = problem._replace(source=Rows(problem.source.moments, covariance))
+    return run(Mle("sandwich", given=True), problem, sample, optimizer)
 
 
 @suggests_keywords

@@ -12,8 +12,8 @@ from darkmatter_jax.estimators.fit import Fit
 from darkmatter_jax.estimators.gel import gel
 from darkmatter_jax.estimators.gmm import gmm
 from darkmatter_jax.estimators.mle import mle
-from darkmatter_jax.estimators.problem import Starts
 from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.moments.problem import Starts
 from darkmatter_jax.report import Printable, Report, Table
 from darkmatter_jax.status import Status
 
@@ -33,7 +33,7 @@ class Minima(Printable):
     def _groups(self) -> list[list[int]]:
         """The starts that reached each minimum, lowest first."""
         fits = jax.device_get(self.fits)
-        points = fits._last[:, fits._signature.free]
+        points = fits.last_values[:, fits.signature.free]
         widths = _SAME * np.sqrt(np.nan_to_num(np.diagonal(fits.cov, axis1=1, axis2=2))) + 1e-12 * np.abs(points)
         groups: list[list[int]] = []
         for lane in sorted(np.flatnonzero(fits.converged).tolist(), key=lambda lane: fits.objective[lane]):
@@ -65,7 +65,7 @@ class Minima(Printable):
     def report(self) -> Report:
         fits, parts = self.fits, []
         rows = [
-            [rank, fits.objective[group[0]], len(group), *fits._last[group[0], np.array(fits._signature.free)]]
+            [rank, fits.objective[group[0]], len(group), *fits.last_values[group[0], np.array(fits.signature.free)]]
             for rank, group in enumerate(self._groups(), 1)
         ]
         if rows:

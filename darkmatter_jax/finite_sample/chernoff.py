@@ -8,16 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.bayes.posterior import pose_baseline
+from darkmatter_jax.bayes.posterior import pose_rows
 from darkmatter_jax.bayes.target import Target, over_same_rows
 from darkmatter_jax.covariance.autoregression import Lags, fit_autoregression, require_lags
-from darkmatter_jax.estimators.problem import Problem, assign, minimum, pose
-from darkmatter_jax.finite_sample.overfitting import profile
+from darkmatter_jax.estimators.gel import lags_for
+from darkmatter_jax.estimators.iterated import profile
+from darkmatter_jax.estimators.minimum import minimum
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, suggests_keywords
-from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.inputs.parameters import Params, assign
 from darkmatter_jax.moments.binding import require_finite_moments
 from darkmatter_jax.moments.model import Model
+from darkmatter_jax.moments.problem import Problem
+from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.numerics.bisection import bisect
 from darkmatter_jax.numerics.implicit import implicit
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.report import Printable, Report, Table, failure
@@ -64,26 +68,25 @@ def _information(target: Target, here: Array, there: Array) -> Array:
     def slope(share: Array, inputs: tuple[Array, Array], _: None = None) -> Array:
         return jax.grad(_overlap_deficit)(share[0], *inputs)[None]
 
-    def bisect(inputs: tuple[Array, Array]) -> tuple[Array, None]:
-        def halve(step: Array, share: Array) -> Array:
-            return share + jnp.sign(slope(share, inputs)) * 0.5 ** (step + 2)
-
-        return jax.lax.fori_loop(0, 30, halve, jnp.full(1, 0.5)), None
+    def summit(inputs: tuple[Array, Array]) -> tuple[Array, None]:
+        return bisect(lambda share: -slope(share, inputs), jnp.zeros(1), 1.0, rounds=31), None
 
     inputs = target.weights(here), target.log_weights(there) - here
-    return -jnp.log1p(-_overlap_deficit(implicit(bisect, slope, inputs)[0][0], *inputs))
+    return -jnp.log1p(-_overlap_deficit(implicit(summit, slope, inputs)[0][0], *inputs))
 
 
-def _objective(point: Array, _: Problem, extras: tuple[Target, Array]) -> Array:
+def _objective(point: Array, _: Rows, extras: tuple[Target, Array]) -> Array:
     # Four times the information is on the scale of a log-likelihood.
     return 4 * _information(*extras, point)
 
 
 @compiled_with_static(3)
-def _chernoff(baseline: Problem, full: Problem, step: Array | np.ndarray, lags: Lags) -> Chernoff:
-    filters = over_same_rows(*(fit_autoregression(each.moments(each.moments.point), lags) for each in (baseline, full)))
+def _chernoff(baseline: Problem[Rows], full: Problem[Rows], step: Array | np.ndarray, lags: Lags) -> Chernoff:
+    filters = over_same_rows(
+        *(fit_autoregression(each.source.moments(each.source.moments.point), lags) for each in (baseline, full))
+    )
     alone, joint = Target(baseline, None, filters[0]), Target(full, None, filters[1])
-    point, is_theta = full.moments.point, np.isin(joint.signature.free, alone.signature.free)
+    point, is_theta = full.source.moments.point, full.signature.is_theta
     here, series = joint.log_weights(point), joint.series(point)
     white = whitener(products := series @ series.T / joint.rows)
 
@@ -91,8 +94,7 @@ def _chernoff(baseline: Problem, full: Problem, step: Array | np.ndarray, lags: 
     if not is_theta.all():
         # The step alone may leave the hull, so the nuisance parameters start where they minimise J.
         start, _ = profile(full, white @ joint.filter.gain, there, is_theta)
-        held = Problem(full.moments, jnp.where(is_theta, there, -jnp.inf), jnp.where(is_theta, there, jnp.inf))
-        there, outcome = minimum(_objective, held, (joint, here), start)
+        there, outcome = minimum(_objective, full.holding(is_theta, there), (joint, here), start)
         search = outcome.status
     theta = point[is_theta]
     rates = _information(alone, alone.log_weights(theta), theta + step[is_theta]), _information(joint, here, there)
@@ -109,7 +111,7 @@ def _chernoff(baseline: Problem, full: Problem, step: Array | np.ndarray, lags: 
 
 
 @suggests_keywords
-def chernoff(model: Model, params: Params, data: Any, step: Any, lags: Lags = "auto") -> Chernoff:
+def chernoff(model: Model, params: Params, data: Any, step: Any, lags: Lags | None = None) -> Chernoff:
     """The Chernoff information between the limited-information likelihoods at θ and θ + step, in both models.
 
     At θ + step, the nuisance parameters take the values that are hardest to detect.
@@ -122,24 +124,25 @@ def chernoff(model: Model, params: Params, data: Any, step: Any, lags: Lags = "a
             array like ``params``.
         lags: As for ``gel``.
     """
-    (baseline, _), (full, sample) = (each(model, params, data, None, None) for each in (pose_baseline, pose))
-    signature = full.moments.signature
+    baseline, _ = pose_rows(model, params, data, restrictions=False)
+    full, sample = pose_rows(model, params, data)
+    signature = full.signature
     layout, moves = signature.layout, np.zeros(len(signature.layout.names))
     for name, move in (step if isinstance(step, Mapping) else {"params": step}).items():
         moves = assign(moves, layout, name, move, f"The step in {name!r}")
     if not is_traced(moves):
-        outside = [
-            name for at, name in enumerate(layout.names) if moves[at] and at not in baseline.moments.signature.free
-        ]
+        outside = [name for at, name in enumerate(layout.names) if moves[at] and at not in baseline.signature.free]
         require(
             not outside,
             f"The step moves {listing(outside)}, which is nuisance or fixed. Move the baseline's parameters.",
         )
         require(moves.any(), "The step is zero. Move at least one of the baseline's parameters.")
 
-    result = _chernoff(baseline, full, moves[np.array(signature.free)], require_lags(lags, *signature.shape))
+    result = _chernoff(
+        baseline, full, moves[np.array(signature.free)], require_lags(lags_for(lags, params), *signature.shape)
+    )
     if has_failed(result):
-        require_finite_moments(full.moments, sample)
+        require_finite_moments(full.source.moments, sample)
         status = Status(int(result.status))
         advice = " Take a smaller `step`, from parameters that fit the data." if status == Status.INFEASIBLE else ""
         raise EstimationError(status.explanation + advice, result)
@@ -147,6 +150,6 @@ def chernoff(model: Model, params: Params, data: Any, step: Any, lags: Lags = "a
 
 
 @suggests_keywords
-def chernoff_ratio(model: Model, params: Params, data: Any, step: Any, lags: Lags = "auto") -> Array:
+def chernoff_ratio(model: Model, params: Params, data: Any, step: Any, lags: Lags | None = None) -> Array:
     """How many times faster the full model tells θ from θ + step than the baseline does. See ``chernoff``."""
     return chernoff(model, params, data, step, lags).ratio

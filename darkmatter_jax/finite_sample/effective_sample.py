@@ -5,27 +5,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from darkmatter_jax.bayes.mode import Mode
-from darkmatter_jax.bayes.posterior import draw, pose_baseline, prepare
+from darkmatter_jax.bayes.posterior import draw, pose_rows, prepare
 from darkmatter_jax.bayes.priors import Jeffreys, LogPrior
 from darkmatter_jax.bayes.result import Posterior
 from darkmatter_jax.bayes.target import Target, over_same_rows
-from darkmatter_jax.covariance import HAC, Robust
+from darkmatter_jax.covariance import HAC, Covariance, Robust
 from darkmatter_jax.covariance.autoregression import Lags
-from darkmatter_jax.estimators.problem import Bounds, pose
+from darkmatter_jax.estimators.gel import lags_for
 from darkmatter_jax.finite_sample.kl_divergence import Divergence, divergence, explain
 from darkmatter_jax.finite_sample.marginal import jackknife, linear_feature, marginal, require_continuous, trace_scalar
 from darkmatter_jax.finite_sample.mutual_information import Curve, information_curve
 from darkmatter_jax.inputs.checks import require, require_key, suggests_keywords
-from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.inputs.parameters import Bounds, Params
 from darkmatter_jax.measure.feature import Feature
-from darkmatter_jax.measure.fragility import fragility
+from darkmatter_jax.measure.fragility import measure
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.moments.functions import Function
 from darkmatter_jax.moments.model import Model, require_model
+from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.numerics.bisection import bisect
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
@@ -78,27 +79,29 @@ class EffectiveSample(Printable):
             ["further rows", self.extra, self.extra_se, self.rows * (self.limit_ratio - 1)],
         ]
         meaning = (
-            f"For {'the feature' if self.fragility._of_feature else 'the worst direction'}, the restrictions are worth "
+            f"For {'the feature' if self.fragility.of_feature else 'the worst direction'}, the restrictions are worth "
             f"{number(self.extra)} more rows beside the sample's {int(self.rows):,}. Its fragility is "
             f"{number(self.fragility.worst_case)}. The ratio exceeds that when the restrictions move the estimate far."
         )
         table = Table(["", "estimate", "Monte Carlo s.e.", "large-sample"], cells)
-        return Report(title, [table, meaning, *self.fragility._caution()])
+        return Report(title, [table, meaning, *self.fragility.cautions()])
 
 
 @compiled
 def _limit(measured: Fragility, feature: Function, targets: tuple[Target, ...], modes: tuple[Mode, ...]) -> Array:
     """Theorem 2's value of K. Since direction · move = 1, the feature's slope along the move is √V_P."""
     value, rho = targets[0].apply(feature, modes[0].point), measured.worst_case
-    is_theta = np.isin(targets[1].signature.free, targets[0].signature.free)
+    is_theta = targets[1].signature.is_theta
     full_value, slope = jax.value_and_grad(targets[0].apply, 1)(feature, modes[1].point[is_theta])
-    return (jnp.log(rho) + 1 / rho - 1 + targets[0].rows * ((value - full_value) / (slope @ measured._move)) ** 2) / 2
+    return (
+        jnp.log(rho) + 1 / rho - 1 + targets[0].rows * ((value - full_value) / (slope @ measured.flat_move)) ** 2
+    ) / 2
 
 
 @compiled
 def _prior_factorises(targets: tuple[Target, ...], points: Array) -> Array:
     """Whether the prior of θ is the same at the nuisance parameters' start as at their draws."""
-    is_theta = np.isin(targets[1].signature.free, targets[0].signature.free)
+    is_theta = targets[1].signature.is_theta
     drawn = points[:, 0]
     gaps = jax.vmap(targets[1].log_prior)(drawn) - jax.vmap(targets[0].log_prior)(drawn[:, is_theta])
     swapped = jnp.where(is_theta, drawn[0], drawn)
@@ -116,11 +119,7 @@ def _solve(
     def information(log_ratio: Array) -> Array:
         return curve(rows * jnp.expm1(log_ratio))
 
-    def halve(step: Array, low: Array) -> Array:
-        middle = low + _LARGEST_LOG_RATIO * 0.5 ** (step + 1)
-        return jnp.where(information(middle) <= kl, middle, low)
-
-    log_ratio = lax.fori_loop(0, 50, halve, jnp.zeros(()))
+    log_ratio = bisect(lambda log_ratio: information(log_ratio) - kl, 0.0, _LARGEST_LOG_RATIO, rounds=50)
     extra = jnp.floor(rows * jnp.expm1(log_ratio))
     variance = jackknife(found.over_full)[1] + jackknife(found.over_baseline - curve.replicates(extra))[1]
     ratio_se = (1 + extra / rows) * jnp.sqrt(variance) / ((information(log_ratio + 0.1) - information(log_ratio)) / 0.1)
@@ -134,22 +133,9 @@ def _solve(
     return nan_unless(status == Status.OK, numbers) | {"rows": rows, "status": status}
 
 
-def fragility_at(
-    model: Model, target: Target, point: Array, data: Any, lags: Lags, feature: Feature | None
-) -> Fragility:
-    """The fragility at a point of the full model, with what the posterior holds fixed."""
-    layout, free = target.signature.layout, target.signature.free
-    nuisance = [layout.names[at] for at in layout.positions(model.nuisance) if at in free]
-    held = Model(
-        model.baseline, model.restrictions, nuisance, [name for at, name in enumerate(layout.names) if at not in free]
-    )
-    params = layout.structure(_arguments(target, point))
-    return fragility(held, params, data, Robust() if lags == 0 else HAC(), feature)
-
-
-@compiled
-def _arguments(target: Target, point: Array) -> list[Array]:
-    return target.problem.moments.arguments(point)
+def covariance_with(lags: Lags) -> Covariance:
+    """The covariance that goes with a filter of this order."""
+    return Robust() if lags == 0 else HAC()
 
 
 @suggests_keywords
@@ -163,7 +149,7 @@ def effective_sample(
     log_prior: LogPrior = None,
     bounds: Bounds = None,
     fixed: Any = None,
-    lags: Lags = "auto",
+    lags: Lags | None = None,
     chains: int = 8,
     draws: int = 1000,
 ) -> EffectiveSample:
@@ -178,13 +164,18 @@ def effective_sample(
     require_model(model)
     require(not isinstance(log_prior, Jeffreys), "Both models must share one prior, so give `log_prior` as a function.")
     keys = jax.random.split(require_key(key), 3)
-    full, full_mode = prepare(*pose(model, start, data, bounds, fixed), log_prior, lags)
+    lags = lags_for(lags, start)
+    problem, sample = pose_rows(model, start, data, bounds, fixed)
+    full, full_mode = prepare(problem, sample, log_prior, lags)
     function = None if feature is None else trace_scalar(feature, full.signature)
-    measured = fragility_at(model, full, full_mode.point, data, lags, feature)
+    moments = problem.source.moments
+    measured = measure(Rows(moments.at(moments.values_at(full_mode.point)), covariance_with(lags)), feature, sample)
     if function is None:
-        weights = dict(zip(measured.names, measured._direction, strict=True))
+        weights = dict(zip(measured.names, measured.flat_direction, strict=True))
         function = trace_scalar(linear_feature(full.signature, weights), full.signature)
-    baseline, baseline_mode = prepare(*pose_baseline(model, start, data, bounds, fixed), log_prior, lags)
+    baseline, baseline_mode = prepare(
+        *pose_rows(model, start, data, bounds, fixed, restrictions=False), log_prior, lags
+    )
 
     filters, modes = over_same_rows(baseline.filter, full.filter), (baseline_mode, full_mode)
     targets = tuple(
@@ -193,7 +184,7 @@ def effective_sample(
     posteriors = [
         draw(target, mode, key, chains, draws) for target, mode, key in zip(targets, modes, keys, strict=False)
     ]
-    continuity = require_continuous(targets[1], posteriors[1]._positions)
+    continuity = require_continuous(targets[1], posteriors[1].flat_draws)
     independent = True
     if log_prior is not None and len(full_mode.point) > len(baseline_mode.point):
         independent = _prior_factorises(targets, posteriors[1].flat_draws)
@@ -202,9 +193,9 @@ def effective_sample(
             "The prior ties θ to a nuisance parameter, so the baseline's is unclear. Make them independent.",
         )
 
-    wide, narrow = (marginal(each, function, drawn._positions) for each, drawn in zip(targets, posteriors, strict=True))
-    found = divergence(narrow, wide, targets[0], function, posteriors[0]._positions)
-    curve = information_curve(targets[0], posteriors[0]._positions, wide, keys[2])
+    wide, narrow = (marginal(each, function, drawn.positions) for each, drawn in zip(targets, posteriors, strict=True))
+    found = divergence(narrow, wide, targets[0], function, posteriors[0].positions)
+    curve = information_curve(targets[0], posteriors[0].positions, wide, keys[2])
     statuses = (
         *(each.status for each in (*posteriors[::-1], measured)),
         continuity,
@@ -213,7 +204,7 @@ def effective_sample(
     numbers = _solve(found, curve, _limit(measured, function, targets, modes), posteriors[0].rows, statuses)
     if is_traced(numbers):
         # Without their densities, which hold the data, the posteriors are small enough to return from a sweep.
-        posteriors = [dataclasses.replace(each, _target=None, _positions=None) for each in posteriors]
+        posteriors = [dataclasses.replace(each, target=None, positions=None) for each in posteriors]
     result = EffectiveSample(**numbers, fragility=measured, baseline=posteriors[0], full=posteriors[1])
     if has_failed(result):
         raise explain(result, result.status)

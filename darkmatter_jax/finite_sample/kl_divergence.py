@@ -237,13 +237,13 @@ def kl_divergence(*, full: Posterior, baseline: Posterior, feature: Feature | No
     targets = target_of(full, "full"), target_of(baseline, "baseline")
     weights = _worst_direction(full, baseline) if feature is None else {}
     features = [trace_scalar(feature or linear_feature(each.signature, weights), each.signature) for each in targets]
-    marginals = list(map(marginal, targets, features, (full._positions, baseline._positions)))
+    marginals = list(map(marginal, targets, features, (full.positions, baseline.positions)))
     only_full = np.array([name not in baseline.names for name in full.names])
     require(
         not only_full.any() or ~marginals[0].gradients[..., only_full].any(),
         "The feature depends on a parameter that is not free in the baseline. Use the baseline's parameters only.",
     )
-    found = divergence(marginals[0], marginals[1], targets[1], features[1], baseline._positions)
+    found = divergence(marginals[0], marginals[1], targets[1], features[1], baseline.positions)
     usable = first_failure((marginals[0].gradients[..., only_full].any(), Status.INVALID_FEATURE))
     result = _estimate(found, (full.status, baseline.status, usable))
     if has_failed(result):

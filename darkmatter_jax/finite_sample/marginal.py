@@ -17,12 +17,14 @@ from darkmatter_jax.bayes.result import Posterior
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.inputs.checks import require
 from darkmatter_jax.measure.feature import Feature
-from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.diagnosis import explain_jumps
 from darkmatter_jax.moments.functions import Function, trace_function
+from darkmatter_jax.moments.roles import Signature
+from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.numerics.linalg import gram_root
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.runtime.compilation import compiled
-from darkmatter_jax.status import Status, first_failure
+from darkmatter_jax.status import Status, first_failure, is_traced
 
 # The feature is taken to be piecewise linear in its normal score between these knots. That is exact for a normal
 # law of any width, so no bandwidth is needed.
@@ -147,19 +149,17 @@ def marginal(target: Target, feature: Function, positions: Array) -> Marginal:
 
 
 @compiled
-def _continuity(target: Target, positions: Array) -> Array:
-    return first_failure((~target.is_continuous(positions), Status.INVALID_INPUT))
+def _jumping(rows: Rows, point: Array) -> Array:
+    return rows.near(point).smoothed
 
 
-def require_continuous(target: Target, positions: Array) -> Array:
+def require_continuous(target: Target, draws: Array) -> Array:
     """The status of moments whose derivative is to stand for their change. A direct call raises if it cannot."""
-    status = _continuity(target, positions)
-    require(
-        status == Status.OK,
-        "A moment jumps as the parameters move, as an indicator does, so its information is not defined by its "
-        "derivative. Smooth the step, for example with jax.nn.sigmoid.",
-    )
-    return status
+    rows = target.problem.source
+    smoothed = _jumping(rows, draws[0, 0])
+    if not is_traced(smoothed) and np.any(smoothed):
+        raise ValueError(explain_jumps(smoothed, rows.signature))
+    return first_failure((smoothed.any(), Status.JUMPS))
 
 
 def trace_scalar(feature: Feature, signature: Signature) -> Function:
@@ -184,10 +184,10 @@ def linear_feature(signature: Signature, weights: dict[str, Any]) -> Feature:
 
 def target_of(posterior: Any, name: str) -> Target:
     """The density behind one posterior."""
-    if not isinstance(posterior, Posterior) or posterior._target is None:
+    if not isinstance(posterior, Posterior) or posterior.target is None:
         raise TypeError(f"`{name}` lacks the density behind its draws. Give a result of dm.posterior.")
     require(posterior.status.ndim == 0, f"`{name}` is a batch of posteriors. Make the call inside the sweep or vmap.")
-    return posterior._target
+    return posterior.target
 
 
 def normal_approximation(positions: Array) -> tuple[Array, Array]:

@@ -87,7 +87,7 @@ def _tilted_at(shared: tuple[Target, Array], positions: Array) -> Array:
     target, spread = shared
 
     def information(position: Array) -> Array:
-        log_weights, scores = target.problem.derivatives(
+        log_weights, scores = target.problem.source.moments.derivatives(
             lambda step: target.log_weights(target.bounded(position + spread @ step)[0]), jnp.zeros(len(position))
         )
         return (scores * target.weights(log_weights)) @ scores.T
@@ -255,9 +255,9 @@ def mutual_information(
     require((m >= 0) & (m < np.inf), "`m` is a number of rows, so it must be finite and not negative.")
     require(feature is not None or len(posterior.names) == 1, "There are several parameters. Give a scalar `feature`.")
     function = trace_scalar(feature or linear_feature(target.signature, {posterior.names[0]: 1.0}), target.signature)
-    statuses = posterior.status, require_continuous(target, posterior._positions)
-    found = marginal(target, function, posterior._positions)
-    curve = information_curve(target, posterior._positions, found, require_key(key))
+    statuses = posterior.status, require_continuous(target, posterior.flat_draws)
+    found = marginal(target, function, posterior.positions)
+    curve = information_curve(target, posterior.positions, found, require_key(key))
     result = _estimate(curve, m, posterior.rows, statuses, found.has_density)
     if has_failed(result):
         raise explain(result, result.status)

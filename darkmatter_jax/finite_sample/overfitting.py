@@ -6,40 +6,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.bayes.posterior import draw, pose_baseline, prepare
+from darkmatter_jax.bayes.posterior import draw, pose_rows, prepare
 from darkmatter_jax.bayes.priors import LogPrior
-from darkmatter_jax.bayes.target import Target
-from darkmatter_jax.covariance import HAC, Robust
 from darkmatter_jax.covariance.autoregression import Lags
-from darkmatter_jax.estimators.gmm import gmm
-from darkmatter_jax.estimators.iterated import half_square, run_rounds
-from darkmatter_jax.estimators.problem import Bounds, Problem, pose
-from darkmatter_jax.finite_sample.effective_sample import fragility_at
+from darkmatter_jax.estimators.estimator import run
+from darkmatter_jax.estimators.gel import lags_for
+from darkmatter_jax.estimators.gmm import gmm_for
+from darkmatter_jax.estimators.iterated import half_square, profile
+from darkmatter_jax.finite_sample.effective_sample import covariance_with
 from darkmatter_jax.finite_sample.marginal import MonteCarloEstimate
 from darkmatter_jax.inputs.checks import require_key, suggests_keywords
-from darkmatter_jax.inputs.parameters import Params
+from darkmatter_jax.inputs.parameters import Bounds, Params
+from darkmatter_jax.measure.fragility import measure
 from darkmatter_jax.moments.model import Model
+from darkmatter_jax.moments.problem import Problem, pose
+from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.runtime.compilation import compiled_with_static
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed, nan_unless
 
 
-def profile(problem: Problem, white: Array, point: Array, is_theta: np.ndarray) -> tuple[Array, Array]:
-    """The point with its nuisance parameters moved to minimise J, and the status of that search."""
-    if is_theta.all():
-        return point, jnp.int32(Status.OK)
-    held = Problem(problem.moments, *(jnp.where(is_theta, point, limit) for limit in (problem.low, problem.high)))
-    rounds = run_rounds(held, Robust(), white, point, 1)
-    return rounds.point, rounds.outcome.status
-
-
-def _profiled_j(shared: tuple[Problem, Array, Array, Target], theta: Array) -> tuple[Array, Array]:
-    problem, covariance, estimate, baseline = shared
-    signature, white = problem.moments.signature, whitener(covariance)
-    is_theta = np.isin(signature.free, baseline.signature.free)
-    point, status = profile(problem, white, estimate.at[is_theta].set(theta), is_theta)
-    return 2 * signature.rows * half_square(point, problem, white), status
+def _profiled_j(shared: tuple[Problem[Rows], Array], theta: Array) -> tuple[Array, Array]:
+    problem, covariance = shared
+    white = whitener(covariance)
+    is_theta = problem.signature.is_theta
+    point, status = profile(problem, white, problem.source.point.at[is_theta].set(theta), is_theta)
+    return 2 * problem.source.size * half_square(point, problem.source, white), status
 
 
 @compiled_with_static(4)
@@ -66,7 +59,7 @@ def overfitting(
     log_prior: LogPrior = None,
     bounds: Bounds = None,
     fixed: Any = None,
-    lags: Lags = "auto",
+    lags: Lags | None = None,
     chains: int = 8,
     draws: int = 1000,
 ) -> MonteCarloEstimate:
@@ -75,17 +68,18 @@ def overfitting(
     J is weighted at the iterated GMM estimate, and minimised over the nuisance parameters at each draw. The result's
     ``limit`` is the mean of ``limits.overfitting``, 2 Σλ − D. The arguments are those of ``effective_sample``.
     """
-    baseline, mode = prepare(*pose_baseline(model, start, data, bounds, fixed), log_prior, lags)
-    fit = gmm(model, start, data, covariance=Robust() if lags == 0 else HAC(), bounds=bounds, fixed=fixed)
+    lags = lags_for(lags, start)
+    baseline, mode = prepare(*pose_rows(model, start, data, bounds, fixed, restrictions=False), log_prior, lags)
+    problem, sample = pose(model, start, data, covariance_with(lags), bounds=bounds, fixed=fixed)
+    fit = run(gmm_for(problem, errors="textbook"), problem, sample, None)
     assert fit.covariance is not None
-    problem, _ = pose(model, start, data, bounds, fixed)
-    estimate = fit._last[np.array(problem.moments.signature.free)]
-    measured = fragility_at(model, Target(problem, None), estimate, data, lags, None)
+    problem = problem.at(fit.last_values)
+    measured = measure(problem.source, None, sample)
     drawn = draw(baseline, mode, require_key(key), chains, draws)
 
     thetas = drawn.flat_draws.reshape(-1, len(mode.point))
-    shared = problem, fit.covariance.matrix, estimate, baseline
-    profiled = map_lanes(_profiled_j, shared, thetas, problem.moments.signature.matrix_bytes)
+    shared = problem, fit.covariance.matrix
+    profiled = map_lanes(_profiled_j, shared, thetas, problem.signature.matrix_bytes)
     result = _average(
         profiled, fit.objective, measured.eigenvalues, (fit.status, measured.status, drawn.status), chains
     )

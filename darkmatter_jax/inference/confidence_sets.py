@@ -1,7 +1,8 @@
 """Confidence sets that stay valid under weak identification, by testing every point of a grid."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -9,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.covariance import HAC, Covariance
-from darkmatter_jax.covariance.base import require_covariance
+from darkmatter_jax.covariance import Covariance
 from darkmatter_jax.estimators.delta_method import Interval
-from darkmatter_jax.inference.moment_tests import explain_test, k_statistic, s_statistic
+from darkmatter_jax.hypothesis import HypothesisTest
+from darkmatter_jax.inference.moment_tests import explain_test, k_at, s_at
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, require_level, suggests_keywords
 from darkmatter_jax.inputs.size import require_entries
-from darkmatter_jax.moments.binding import BoundMoments, bind
 from darkmatter_jax.moments.model import Model, Moments
+from darkmatter_jax.moments.problem import Starts, pose
+from darkmatter_jax.moments.source import Source
 from darkmatter_jax.report import Printable, Report, Table
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.status import Status, is_traced
@@ -77,22 +79,17 @@ class ConfidenceSet(Printable):
         return Report(title, [Table(["parameter", "low", "high", ""], rows), note])
 
 
-def _s_at(shared: tuple[BoundMoments, Covariance], values: Array) -> tuple[Array, Array, Array]:
-    test = s_statistic(shared[0].at(values), shared[1])
-    return test.statistic, test.pvalue, test.status
+def _tested(test: Callable[[Source], HypothesisTest], source: Source, values: Array) -> tuple[Array, Array, Array]:
+    result = test(source.at(values))
+    return result.statistic, result.pvalue, result.status
 
 
-def _k_at(shared: tuple[BoundMoments, Covariance], values: Array) -> tuple[Array, Array, Array]:
-    test = k_statistic(shared[0].at(values), shared[1])
-    return test.statistic, test.pvalue, test.status
-
-
-_TESTS = {"s": _s_at, "k": _k_at}
+_TESTS = {"s": functools.partial(_tested, s_at), "k": functools.partial(_tested, k_at)}
 
 
 @suggests_keywords
 def confidence_set(
-    moments: Moments, grid: Any, data: Any, test: str = "s", covariance: Covariance = HAC(), *, level: Any = 0.95
+    moments: Moments, grid: Any, data: Any, test: str = "s", covariance: Covariance | None = None, *, level: Any = 0.95
 ) -> ConfidenceSet:
     """Invert the S or K test over a product grid, in one batched call.
 
@@ -107,6 +104,9 @@ def confidence_set(
     """
     require_choice("test", test, _TESTS)
     named = grid if isinstance(grid, Mapping) else dict(enumerate(grid))
+    stated = moments.fixed_values if isinstance(moments, Model) else {}
+    if isinstance(grid, Mapping):
+        named = {name: value for name, value in stated.items() if value is not None and name not in grid} | dict(grid)
     named = {name: as_real(values, f"The grid of {name!r}") for name, values in named.items()}
     for name, values in named.items():
         require(values.ndim <= 1 and values.size > 0, f"The grid of {name!r} must be one number or a list of them.")
@@ -123,14 +123,17 @@ def confidence_set(
     points: Any = {name: xp.broadcast_to(values, shape).reshape(-1) for name, values in spread.items()}
     points = points if isinstance(grid, Mapping) else xp.stack(list(points.values()), axis=1)
     # The grid alone says which parameters are known, so a model's own roles are set aside.
-    function = moments.__call__ if isinstance(moments, Model) else moments
-    bound, sample = bind(function, points, data, batched=True, fixed=[name for name in named if name not in axes])
-    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names), sample.indexes)
+    known = [name for name in named if name not in axes]
+    function = (
+        moments.with_roles(fixed={name: stated.get(name) for name in known}) if isinstance(moments, Model) else moments
+    )
+    (source, *_), sample = pose(function, Starts(points), data, covariance, fixed=known)
+    values = source.moments.values
 
-    results = map_lanes(_TESTS[test], (bound.at(None), covariance), bound.values, bound.signature.matrix_bytes)
+    results = map_lanes(_TESTS[test], source.at(None), values, source.lane_bytes)
     statistics, pvalues, status = (result.reshape(shape) for result in results)
     if not is_traced(results) and np.all(np.asarray(status) != Status.OK):
-        raise ValueError(explain_test(Status(int(results[2][0])), bound.at(bound.values[0]), sample, covariance))
+        raise ValueError(explain_test(Status(int(results[2][0])), source.at(values[0]), sample))
     level = jnp.asarray(require_level(level))
     return ConfidenceSet(
         tuple(map(jnp.asarray, axes.values())), statistics, pvalues, status, level, tuple(axes), test.upper()

@@ -17,14 +17,14 @@ from darkmatter_jax.inputs.checks import (
     suggests_keywords,
     with_unit_diagonal,
 )
-from darkmatter_jax.inputs.parameters import Layout, Params, flatten
+from darkmatter_jax.inputs.parameters import Fitted, Layout, Params, flatten
 from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.measure.feature import Feature, explain_feature, feature_jacobian, trace_feature
 from darkmatter_jax.measure.information import Information
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.spectrum import Roots, compare
-from darkmatter_jax.moments.binding import Signature
 from darkmatter_jax.moments.functions import Function
+from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
 from darkmatter_jax.runtime.compilation import compiled_with_static
 from darkmatter_jax.status import Status, first_failure, has_failed, is_traced
@@ -132,26 +132,31 @@ def fragility_from_information(
     require(labels is None or len(set(labels)) == size, f"`baseline` needs {size} different names.")
     if labels is not None and full_labels is None:
         full_labels = labels + tuple(f"nuisance[{index}]" for index in range(len(full) - size))
+    theta = tuple(range(size))
     if params is None:
         require(feature is None, "A feature is differentiated at a point, so give `params` too.")
-        layout, values = Layout(labels, ((),) * size) if labels else Layout(None, ((size,),)), np.zeros(size)
+        layout = Layout(labels, ((),) * size) if labels else Layout(None, ((size,),))
+        values = np.zeros(size)
     else:
         layout, values = flatten(params)
-        require(len(values) == size, f"`params` has {len(values)} values, but `baseline` covers {size}. Give θ alone.")
+        theta = params.signature.theta if isinstance(params, Fitted) else tuple(range(len(values)))
+        require(len(theta) == size, f"`params` has {len(theta)} values, but `baseline` covers {size}. Give θ alone.")
         if layout.keys is not None:
             maybe_sorted = is_traced(values) and len(layout.keys) > 1 and list(layout.keys) == sorted(layout.keys)
             require(
                 labels is not None or not maybe_sorted,
                 "JAX sorts the keys of a dict that it traces, so the order of the matrices is unclear. Give `names`.",
             )
-            baseline, labels = _leading(baseline, labels, layout.names), layout.names
+            order = Signature(layout, theta).free_names
+            baseline = _leading(baseline, labels, order)
+            labels = order
     full = _leading(full, full_labels, labels)
 
-    signature = Signature(layout, tuple(range(size)), ())
+    signature = Signature(layout, theta)
     program = trace_feature(feature, signature)
     result = _compare(baseline, full, program, signature, values)
     if not has_failed(result):
         return result
     if result.status == Status.INVALID_FEATURE:
         raise ValueError(explain_feature(feature_jacobian(program, signature, values), signature))
-    raise ValueError(_explain_matrices(np.asarray(baseline), np.asarray(full), layout.names))
+    raise ValueError(_explain_matrices(np.asarray(baseline), np.asarray(full), signature.free_names))

@@ -3,53 +3,58 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, Robust, matrix_table, require_covariance
-from darkmatter_jax.covariance.hac import HAC
+from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, matrix_table
 from darkmatter_jax.hypothesis import HypothesisTest
-from darkmatter_jax.inputs.checks import OVERFLOW, listing, require, suggests_keywords
+from darkmatter_jax.inputs.checks import require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.parameters import Params
-from darkmatter_jax.moments.binding import BoundMoments, Signature, bind, require_finite_moments
+from darkmatter_jax.moments.diagnosis import explain_derivative, explain_jumps
 from darkmatter_jax.moments.model import Moments
+from darkmatter_jax.moments.problem import pose
+from darkmatter_jax.moments.roles import Signature
+from darkmatter_jax.moments.source import Remarks, Source
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.report import Printable, Report, failure
-from darkmatter_jax.runtime.batching import map_in_chunks
 from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.shapes import Code, Jacobian, Mean, ParameterMatrix
 from darkmatter_jax.status import Status, first_failure, has_failed, nan_unless
-
-_JACOBIAN_BYTES = 2**27
-# A mean this small beside its terms is rounding error, which rescaling would pass off as information.
-_CANCELLED = 1e-13
 
 
 class Information(Printable):
     """What a set of moments says about its free parameters, per observation.
 
     Attributes:
+        mean: ḡ, the mean of the moments.
         jacobian: G, the mean derivative of the moments, of shape (moments, parameters).
         covariance: The long-run covariance; ``covariance.matrix`` is S.
         matrix: I = G'S⁻¹G. It is singular if the moments do not identify the parameters.
         s_test: The test that the moments have mean zero at these parameters.
         status: ``Status.OK``, or why the matrix is NaN.
-        names: The free parameters, in the order of the matrices. Nuisance parameters come last.
     """
 
-    jacobian: Array
+    main_fields = ("jacobian", "covariance", "matrix", "s_test", "status")
+
+    mean: Mean
+    jacobian: Jacobian
     covariance: LongRunCovariance
-    matrix: Array
+    matrix: ParameterMatrix
     s_test: HypothesisTest
-    status: Array
-    names: tuple[str, ...] = eqx.field(static=True)
+    status: Code
+    remarks: Remarks
+    signature: Signature = eqx.field(static=True)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The free parameters, in the order of the matrices. Nuisance parameters come last."""
+        return self.signature.theta_names + self.signature.nuisance_names
 
     @property
     def moment_names(self) -> tuple[str, ...]:
         """The moments, in the order of the matrices."""
-        return self.covariance.names
+        return self.signature.moment_names
 
     def report(self) -> Report:
         if self.status != Status.OK:
@@ -58,133 +63,71 @@ class Information(Printable):
             matrix_table(self.jacobian, self.moment_names, self.names, "Jacobian"),
             matrix_table(self.matrix, self.names, self.names, "information"),
             self.s_test.summary,
-            self.covariance.conventions,
+            " ".join([self.covariance.conventions, *self.remarks.sentences(self.signature)]),
         ]
         return Report("Information", parts)
 
 
-def directions_at_once(signature: Signature) -> int:
-    """How many derivatives of the moment matrix to hold in memory together."""
-    return max(_JACOBIAN_BYTES // signature.matrix_bytes, 1)
+def s_statistic(source: Source, estimate: LongRunCovariance) -> HypothesisTest:
+    """Stock and Wright's test that the moments hold at the source's point, where S has this estimate."""
+    statistic = source.statistic(whitener(estimate.matrix) @ source.mean(source.point))
+    null = "the moments hold at these parameters"
+    return HypothesisTest.of("S", null, statistic, len(estimate.matrix), estimate.df, estimate.status_as_weight)
 
 
-@jax.custom_jvp
-def _magnitude(values: Array) -> Array:
-    """Absolute values whose derivatives are absolute too, so that nothing cancels in a sum of them."""
-    return jnp.abs(values)
-
-
-_magnitude.defjvp(lambda values, changes: (jnp.abs(*values), jnp.abs(*changes)))
-
-
-def mean_jacobian(moments: BoundMoments, weights: Array, at: Array | None = None) -> Array:
-    """The derivative of the weighted mean of the moments, a few parameters at a time if the sample is large."""
-    point = moments.point if at is None else at
-
-    still, still_point, still_weights = lax.stop_gradient((moments, point, jnp.abs(weights)))
-
-    def column(direction: Array) -> Array:
-        mean = jax.jvp(lambda point: moments.mean(point, weights), [point], [direction])[1]
-        size = jax.jvp(lambda point: still.mean(point, still_weights, _magnitude), [still_point], [direction])[1]
-        return mean - lax.stop_gradient(jnp.where(jnp.abs(mean) < _CANCELLED * size, mean, 0))
-
-    return map_in_chunks(column, jnp.eye(len(point)), directions_at_once(moments.signature)).T
-
-
-def s_test_of(statistic: Array, covariance: LongRunCovariance) -> HypothesisTest:
-    """The S test with this statistic."""
-    null, df = "the moments hold at these parameters", len(covariance.matrix)
-    return HypothesisTest.of("S", null, statistic, df, covariance.df, covariance.status_as_weight)
-
-
-def zero_mean_test(series: Array, covariance: LongRunCovariance) -> HypothesisTest:
-    """The S test that a (k, n) series with this long-run covariance has mean zero."""
-    return s_test_of(series.shape[1] * jnp.sum((whitener(covariance.matrix) @ series.mean(axis=1)) ** 2), covariance)
-
-
-def assemble(
-    names: tuple[str, ...], jacobian: Array, covariance: LongRunCovariance, s_test: HypothesisTest
-) -> Information:
-    """The information that goes with G and S."""
+def information_of(source: Source) -> Information:
+    """The information in a source that has been made ready near its point, inside compiled code."""
+    point = source.point
+    estimate = source.covariance(point)
+    jacobian = source.jacobian(point)[:, source.signature.theta_first]
     status = first_failure(
-        (covariance.status != Status.OK, covariance.status),
-        (~jnp.isfinite(jacobian).all(), Status.NOT_FINITE),
-        (True, covariance.status_as_weight),
+        (estimate.status != Status.OK, estimate.status),
+        (~jnp.isfinite(jacobian).all(), jnp.where(source.smoothed.any(), Status.JUMPS, Status.NOT_FINITE)),
+        (True, estimate.status_as_weight),
     )
-    whitened = whitener(covariance.matrix) @ jacobian
+    whitened = whitener(estimate.matrix) @ jacobian
     return Information(
-        jacobian, covariance, nan_unless(status == Status.OK, whitened.T @ whitened), s_test, status, names
+        mean=source.mean(point),
+        jacobian=jacobian,
+        covariance=estimate,
+        matrix=nan_unless(status == Status.OK, whitened.T @ whitened),
+        s_test=s_statistic(source, estimate),
+        status=status,
+        remarks=source.remarks(point),
+        signature=source.signature,
     )
 
 
 @compiled
-def sample_information(moments: BoundMoments, covariance: Covariance) -> Information:
-    """The information in a sample."""
-    signature, series = moments.signature, moments(moments.point)
-    estimate = covariance.estimate(series, signature.moment_names)
-    jacobian = mean_jacobian(moments, jnp.asarray(1 / signature.rows))
-    return assemble(signature.free_names, jacobian, estimate, zero_mean_test(series, estimate))
+def _information(source: Source) -> Information:
+    return information_of(source.near(source.point))
 
 
-def are_probabilities(weights: Any) -> Any:
-    """Whether weights are not negative and sum to 1."""
-    return (weights >= 0).all() & (abs(weights.sum() - 1) < 1e-8)
-
-
-def population_information(moments: BoundMoments, weights: Array) -> Information:
-    """The information in independent draws from the rows, with these probabilities."""
-    signature, series = moments.signature, moments(moments.point)
-    deviations = Robust().deviations(series, weights)
-    estimate = LongRunCovariance.of(
-        (deviations * weights) @ deviations.T,
-        "the population's, with independent periods",
-        signature.moment_names,
-        df=np.inf,
-        valid=are_probabilities(weights),
-    )
-    white = whitener(estimate.matrix)
-    # In an endless sample, any failure of the moments beyond the error of the quadrature is detected for certain.
-    statistic = jnp.where(jnp.sum((white @ (series @ weights)) ** 2) < 1e-12, 0.0, jnp.inf)
-    return assemble(signature.free_names, mean_jacobian(moments, weights), estimate, s_test_of(statistic, estimate))
-
-
-def explain_derivative(jacobian: np.ndarray, signature: Signature) -> str | None:
-    """Name a derivative that is not finite, if there is one."""
-    if (finite := np.isfinite(jacobian)).all():
-        return None
-    # One infinite derivative turns the others in its row to NaN.
-    rows, columns = np.nonzero(np.isinf(jacobian) if np.isinf(jacobian).any() else ~finite)
-    return (
-        f"The derivative of moment {signature.moment_names[rows[0]]!r} is not finite in "
-        f"{listing(dict.fromkeys(signature.free_names[column] for column in columns))}. Move away from the edge of "
-        "the parameter space, or look for a root or logarithm of zero, even in the unused branch of a jnp.where."
-    )
-
-
-def explain_information(result: Information, moments: BoundMoments, sample: Sample, covariance: Covariance) -> str:
+def explain_information(result: Information, source: Source, sample: Sample) -> str:
     """Why the information could not be computed."""
-    matrix = require_finite_moments(moments, sample)
-    if message := explain_derivative(np.asarray(result.jacobian), moments.signature):
-        return message
-    if np.abs(matrix).max() > 1e140:
-        return OVERFLOW
-    return covariance.explain_singular(matrix, result.moment_names)
+    source.require_finite(sample)
+    if result.status == Status.JUMPS:
+        return explain_jumps(result.remarks.smoothed, source.signature)
+    jacobian = np.asarray(result.jacobian)[:, np.argsort(source.signature.theta_first)]
+    return explain_derivative(jacobian, source.signature) or source.explain_singular()
 
 
 @suggests_keywords
-def information(moments: Moments, params: Params, data: Any, covariance: Covariance = HAC()) -> Information:
+def information(moments: Moments, params: Params, data: Any, covariance: Covariance | None = None) -> Information:
     """G, S and I = G'S⁻¹G for a moment function at the given parameters.
 
     Args:
         moments: A moment function, or a ``Model``, whose fixed parameters are left out.
-        params: A dict of scalars and arrays, or one flat array.
+        params: A dict of scalars and arrays, one flat array, or a fit.
         data: An array, a pytree of arrays, or a pandas or polars frame, oldest row first.
-        covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``.
+        covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``. The default is the first, or the fit's.
+
+    Returns:
+        The three matrices with their names, and the S test.
     """
-    bound, sample = bind(moments, params, data)
-    require(len(bound.signature.free) > 0, "Every parameter is fixed. Leave at least one free.")
-    require_covariance(covariance, bound.signature.rows, len(bound.signature.moment_names), sample.indexes)
-    result = sample_information(bound, covariance)
+    (source, *_), sample = pose(moments, params, data, covariance)
+    require(len(source.signature.free) > 0, "Every parameter is fixed. Leave at least one free.")
+    result = _information(source)
     if has_failed(result):
-        raise ValueError(explain_information(result, bound, sample, covariance))
+        raise ValueError(explain_information(result, source, sample))
     return result

@@ -1,16 +1,14 @@
-"""What the spread among independent paths says of their pooled fragility: its error, and whether it means anything."""
+"""What the spread among independent paths says of their pooled fragility: whether it means anything."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.linalg import block_diag
 
 from darkmatter_jax.inputs.checks import listing
-from darkmatter_jax.measure.fragility import Problem
-from darkmatter_jax.measure.spectrum import compare, information_roots
-from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum, whitener
 from darkmatter_jax.status import Status, first_failure
 
@@ -45,17 +43,17 @@ class Doubts(NamedTuple):
                 f"The moments' memory is too long for paths of {signature.rows:,} periods to show their long-run "
                 "covariance. Raise `periods`, and check that the moments are stationary."
             )
+        lost = np.compress(self.lost_in_noise, signature.theta_names + signature.nuisance_names).tolist()
         return (
-            f"The moments' slope in {listing(np.compress(self.lost_in_noise, signature.free_names).tolist())} cannot "
-            "be told from simulation noise, so the population may not identify it. Raise `paths` or `periods`, or list "
-            "it in `fixed`."
+            f"The moments' slope in {listing(lost)} cannot be told from simulation noise, so the population may not "
+            "identify it. Raise `paths` or `periods`, or list it in `fixed`."
         )
 
 
 def _lost_in_noise(jacobians: Array, covariance: Array, signature: Signature) -> Array:
     """The parameters of any combination whose slope is mostly noise: θ in the baseline, or ψ in the restrictions."""
     count, size, split = len(jacobians), len(signature.theta), signature.baseline_moments
-    whitened = whitener(covariance) @ jacobians
+    whitened = whitener(covariance) @ jacobians[..., signature.theta_first]
     own = block_diag(jnp.ones((split, size)), jnp.ones((len(covariance) - split, len(signature.free) - size)))
     signal = (own * whitened).mean(axis=0)
     _, spread = gram_root(signal)
@@ -69,17 +67,3 @@ def doubts_about(marks: Array, jacobians: Array, covariance: Array, too_short: A
     """Judge the paths' Jacobians and ``marks``, a few numbers from each moment's values, given the pooled S."""
     repeated = jnp.all((marks - marks[0]) ** 2 < 1e-20 * jnp.diag(covariance), axis=(0, 1))
     return Doubts(repeated, too_short, _lost_in_noise(jacobians, covariance, signature))
-
-
-def jackknife_error(problem: Problem, jacobians: Array, matrices: Array) -> Array:
-    """The standard error of the worst case, from leaving each path out in turn."""
-    count, feature = len(jacobians), problem.feature_jacobian()
-
-    def worst_case(pair: tuple[Array, Array]) -> Array:
-        roots = information_roots(pair[0], whitener(pair[1]), problem.moments.signature)
-        return compare(roots, feature).eigenvalues[0]
-
-    others = tuple((each.sum(axis=0) - each) / (count - 1) for each in (jacobians, matrices))
-    error = jnp.sqrt((count - 1) * lax.map(worst_case, others).var())
-    # If one path holds all of some rare event, the rest say nothing about the error.
-    return jnp.where(jnp.isnan(error), jnp.inf, error)

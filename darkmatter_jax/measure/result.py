@@ -13,8 +13,10 @@ from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_count, require_level
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.limits.law import Law
+from darkmatter_jax.measure.information import Information
 from darkmatter_jax.measure.spectrum import Roots, Spectrum, compare
-from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.roles import Signature
+from darkmatter_jax.moments.source import Remarks
 from darkmatter_jax.numerics.tails import noncentral_chi2_tail
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.status import Status, first_failure, nan_unless
@@ -35,6 +37,8 @@ class Fragility(Printable):
         baseline_information: I_P, in the order of ``names``.
         full_information: I_Q(θ|ψ), which is net of the nuisance parameters.
         s_test: The test that the moments hold at these parameters. None if only matrices were given.
+        j_test: The part of that test which no move of the free parameters could remove. It is the one to read at
+            an estimate.
         covariance: The long-run covariance of all the moments. None if only matrices were given.
         monte_carlo_error: The standard error of ``worst_case`` and ``dark_matter`` that comes from simulating a
             population. It is 0 by quadrature, and None for a sample, whose error ``fragility_interval`` gives.
@@ -47,18 +51,21 @@ class Fragility(Printable):
     baseline_information: Array
     full_information: Array
     s_test: HypothesisTest | None
+    j_test: HypothesisTest | None
     covariance: LongRunCovariance | None
+    remarks: Remarks | None
     monte_carlo_error: Array | None
     status: Array
-    _direction: Array
-    _move: Array
-    _by_parameter: Array
+    flat_direction: Array
+    flat_move: Array
+    flat_by_parameter: Array
     _by_restriction: Array
-    _baseline_sd: Array
-    _overall_worst_case: Array
-    _signature: Signature = eqx.field(static=True)
-    _of_feature: bool = eqx.field(static=True)
-    _simulated: bool = eqx.field(static=True)
+    baseline_sd: Array
+    overall_worst_case: Array
+    signature: Signature = eqx.field(static=True)
+    of_feature: bool = eqx.field(static=True)
+    simulated: bool = eqx.field(static=True)
+    note: str = eqx.field(static=True, default="")
 
     @classmethod
     def of(
@@ -70,8 +77,7 @@ class Fragility(Printable):
         of_feature: bool,
         status: Array,
         by_restriction: Array,
-        s_test: HypothesisTest | None = None,
-        covariance: LongRunCovariance | None = None,
+        information: Information | None = None,
         monte_carlo_error: Any = None,
     ) -> "Fragility":
         """Assemble the result. ``status`` is that of the steps before the comparison.
@@ -85,27 +91,29 @@ class Fragility(Printable):
             "baseline_information": roots.baseline.T @ roots.baseline,
             "full_information": roots.full.T @ roots.full,
             "monte_carlo_error": monte_carlo_error,
-            "_direction": spectrum.direction,
-            "_move": spectrum.move,
-            "_by_parameter": at_least_one(spectrum.by_parameter),
+            "flat_direction": spectrum.direction,
+            "flat_move": spectrum.move,
+            "flat_by_parameter": at_least_one(spectrum.by_parameter),
             "_by_restriction": at_least_one(by_restriction),
-            "_baseline_sd": spectrum.baseline_sd,
-            "_overall_worst_case": at_least_one(overall.eigenvalues[0]),
+            "baseline_sd": spectrum.baseline_sd,
+            "overall_worst_case": at_least_one(overall.eigenvalues[0]),
         }
         return cls(
             **nan_unless(status == Status.OK, numbers),
-            s_test=s_test,
-            covariance=covariance,
+            s_test=information and information.s_test,
+            j_test=None,
+            covariance=information and information.covariance,
+            remarks=information and information.remarks,
             status=status,
-            _signature=signature,
-            _of_feature=of_feature,
-            _simulated=isinstance(monte_carlo_error, Array),
+            signature=signature,
+            of_feature=of_feature,
+            simulated=isinstance(monte_carlo_error, Array),
         )
 
     @property
     def names(self) -> tuple[str, ...]:
         """The elements of θ, in the order of the information matrices."""
-        return self._signature.free_names[: len(self._signature.theta)]
+        return self.signature.theta_names
 
     @property
     def worst_case(self) -> Array:
@@ -131,32 +139,28 @@ class Fragility(Printable):
     @property
     def direction(self) -> Params:
         """The weights v of the linear feature v'θ that attains λ₁, scaled to a baseline variance v'I_P⁻¹v of 1."""
-        return self._signature.layout.spread(self._direction, self._signature.theta, 0.0)
+        return self.signature.layout.spread(self.flat_direction, self.signature.theta, 0.0)
 
     @property
     def move(self) -> Params:
         """The change in θ that goes with ``direction``: I_P⁻¹v, the least detectable one that raises v'θ by 1."""
-        return self._signature.layout.spread(self._move, self._signature.theta, 0.0)
+        return self.signature.layout.spread(self.flat_move, self.signature.theta, 0.0)
 
     @property
     def by_parameter(self) -> Params:
         """The ratio of baseline to full variance for each parameter alone."""
-        return self._signature.layout.spread(self._by_parameter, self._signature.theta, np.nan)
+        return self.signature.layout.spread(self.flat_by_parameter, self.signature.theta, np.nan)
 
     @property
     def by_restriction(self) -> dict[str, Array]:
         """λ₁ with each restriction left out. The lowest marks the price that does the work."""
-        return {name: self._by_restriction[..., index] for index, name in enumerate(self._restrictions)}
-
-    @property
-    def _restrictions(self) -> tuple[str, ...]:
-        return self._signature.moment_names[self._signature.baseline_moments :]
+        return {name: self._by_restriction[..., index] for index, name in enumerate(self.signature.restriction_names)}
 
     def noncentrality_bound(self, kappa: Any) -> Array:
         """κ²/λ₁: the least noncentrality of the C test when the restrictions are wrong by κ standard errors."""
         kappa = as_real(kappa, "`kappa`")
         require(kappa >= 0, "`kappa` is a length, so it must be 0 or more.")
-        return kappa**2 / self._overall_worst_case
+        return kappa**2 / self.overall_worst_case
 
     def power_bound(self, kappa: Any, level: Any = 0.05, df: int | None = None) -> Array:
         """How low the power of the C test can be when the restrictions are wrong by κ standard errors.
@@ -169,16 +173,25 @@ class Fragility(Printable):
         """
         if df is None:
             require(self.s_test is not None, "Information matrices do not show the number of restrictions. Give `df`.")
-            df = len(self._restrictions) - len(self._signature.nuisance)
+            df = len(self.signature.restriction_names) - len(self.signature.nuisance)
             require(df > 0, "There is no C test: the nuisance parameters absorb every restriction. Fix one of them.")
         df = require_count("df", df, 1)
         require(require_level(level) <= 0.5, "Here `level` is the size of the test, such as 0.05, and not a coverage.")
         central = Law(jnp.zeros(()), jnp.ones(df), "chi-squared")
         return noncentral_chi2_tail(central.quantile(1 - require_level(level)), df, self.noncentrality_bound(kappa))
 
+    def holdout_bound(self, kappa: Any) -> Array:
+        """κ²λ₁: how far a break can raise the mean of the holdout statistic, if the baseline sees it as κ errors.
+
+        Args:
+            kappa: The shift in θ between the two samples, in standard errors of the gap between the baseline's own
+                estimates on them. It raises the baseline's statistic by κ².
+        """
+        return self.noncentrality_bound(kappa) * self.overall_worst_case**2
+
     def tidy(self) -> dict[str, Any]:
         """The main fields, and the Monte Carlo error if the population was simulated."""
-        return super().tidy() | ({"monte_carlo_error": self.monte_carlo_error} if self._simulated else {})
+        return super().tidy() | ({"monte_carlo_error": self.monte_carlo_error} if self.simulated else {})
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain numbers, lists and text, with parameters by element."""
@@ -190,14 +203,15 @@ class Fragility(Printable):
         return numbers | {
             "covariance": None if self.covariance is None or self.status.ndim else self.covariance.conventions,
             "monte_carlo_error": None if self.monte_carlo_error is None else self.monte_carlo_error.tolist(),
-            "direction": by_name(self._direction),
-            "by_parameter": by_name(self._by_parameter),
-            "by_restriction": by_name(self._by_restriction, self._restrictions),
+            "direction": by_name(self.flat_direction),
+            "by_parameter": by_name(self.flat_by_parameter),
+            "by_restriction": by_name(self._by_restriction, self.signature.restriction_names),
             "s_test": None if self.s_test is None else self.s_test.to_dict(),
+            "j_test": None if self.j_test is None or not self.j_test.df else self.j_test.to_dict(),
         }
 
     def report(self) -> Report:
-        title = "Fragility of the feature" if self._of_feature else "Fragility"
+        title = "Fragility of the feature" if self.of_feature else "Fragility"
         if self.status != Status.OK:
             return failure(title, self.status)
         headline = [
@@ -205,19 +219,19 @@ class Fragility(Printable):
             ["worst case", self.worst_case],
             [f"total ({len(self.eigenvalues)} if prices add nothing)", self.total],
         ]
-        columns = self.names, self._by_parameter, self._direction, self._direction * self._baseline_sd
+        columns = self.names, self.flat_by_parameter, self.flat_direction, self.flat_direction * self.baseline_sd
         parts: list[Table | str] = [
             Table((), headline),
             Table(["parameter", "fragility", "worst direction", "standardised"], list(zip(*columns, strict=True))),
         ]
-        if self._restrictions:
+        if self.signature.restriction_names:
             parts.append(Table(["restriction", "worst case without it"], list(self.by_restriction.items())))
-        return Report(title, [*parts, self._meaning(), *self._precision(), self._validity(), self._conventions()])
+        return Report(title, [*parts, self._meaning(), *self._precision(), self.validity(), self.conventions])
 
     def _precision(self) -> list[str]:
         if self.monte_carlo_error is None:
             return []
-        if not self._simulated:
+        if not self.simulated:
             return ["The population is integrated by quadrature, so there is no Monte Carlo error."]
         share = float(self.monte_carlo_error / self.worst_case)
         advice = " That is too large to rely on: simulate more periods." if share > _LARGEST_ERROR else ""
@@ -227,33 +241,42 @@ class Fragility(Printable):
         ]
 
     def _meaning(self) -> str:
-        subject = "the feature" if self._of_feature else "the worst direction"
+        subject = "the feature" if self.of_feature else "the worst direction"
         return (
             f"The baseline alone would need {number(self.worst_case)} times as much data to say as much about "
             f"{subject} as the full model claims to. The further this is above 1, the more the model rests on what "
             "cannot be checked directly, and the harder it is to reject."
         )
 
-    def _validity(self) -> str:
+    @property
+    def tests(self) -> list[HypothesisTest]:
+        """The S test, and the J test if it has any degrees of freedom."""
+        return [test for test in (self.s_test, self.j_test) if test is not None and test.df]
+
+    def validity(self) -> str:
+        """Whether the moments hold, in words."""
         if self.s_test is None:
             return "The measure assumes that the moments hold. Information matrices alone cannot test that."
         caution = "The measure assumes that they hold, so do not rely on it here."
         if np.isinf(self.s_test.covariance_df):
             holds = self.s_test.statistic == 0
             return "The moments hold in the population." if holds else f"The moments FAIL in the population. {caution}"
-        return f"{self.s_test.summary} {caution}" if self.s_test.rejects else self.s_test.summary
+        summaries = [test.summary for test in self.tests]
+        return " ".join([*summaries, caution] if any(test.rejects for test in self.tests) else summaries)
 
-    def _caution(self) -> list[str]:
-        """For a result that rests on this one: the test of the moments, if it rejects."""
-        return [self._validity()] if self.s_test is not None and self.s_test.rejects else []
+    def cautions(self) -> list[str]:
+        """For a result that rests on this one: the tests of the moments, if either rejects."""
+        return [self.validity()] if any(test.rejects for test in self.tests) else []
 
-    def _conventions(self) -> str:
-        signature = self._signature
-        fixed = [name for position, name in enumerate(signature.layout.names) if position not in signature.free]
-        roles = {"Nuisance": signature.free_names[len(signature.theta) :], "Fixed": fixed}
+    @property
+    def conventions(self) -> str:
+        """What was measured and how, in words."""
+        signature = self.signature
+        roles = {"Nuisance": signature.nuisance_names, "Fixed": signature.fixed_names}
         notes = [f"Eigenvalues: {'; '.join(map(number, self.eigenvalues))}."]
         notes += [f"{role}: {', '.join(names)}." for role, names in roles.items() if names]
         if self.covariance is not None:
             notes += [f"Rows: {signature.rows:,}."] if np.isfinite(self.covariance.df) else []
             notes.append(self.covariance.conventions)
-        return " ".join(notes)
+        notes += [] if self.remarks is None else self.remarks.sentences(signature)
+        return " ".join([*notes, self.note]).strip()

@@ -13,25 +13,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
+from darkmatter_jax.covariance import Robust
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance, require_covariance
 from darkmatter_jax.covariance.hac import HAC
 from darkmatter_jax.covariance.pooled import Ladder
 from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.checks import require_64_bit, require_count, require_key, suggests_keywords
 from darkmatter_jax.inputs.parameters import Params, flatten
-from darkmatter_jax.measure.feature import Feature
-from darkmatter_jax.measure.fragility import Problem, checked, fragility_of, pose
-from darkmatter_jax.measure.information import Information, assemble, mean_jacobian, s_test_of
-from darkmatter_jax.measure.jumps import refusing_jumps
-from darkmatter_jax.measure.paths import Doubts, doubts_about, jackknife_error
+from darkmatter_jax.measure.feature import Feature, trace_feature
+from darkmatter_jax.measure.fragility import checked, fragility_of
+from darkmatter_jax.measure.information import Information, information_of
+from darkmatter_jax.measure.paths import Doubts, doubts_about
 from darkmatter_jax.measure.result import Fragility
-from darkmatter_jax.moments.binding import BoundMoments, Signature
-from darkmatter_jax.moments.model import Model
-from darkmatter_jax.numerics.linalg import whitener
+from darkmatter_jax.moments.binding import BoundMoments, bind
+from darkmatter_jax.moments.functions import Function
+from darkmatter_jax.moments.model import Model, require_model
+from darkmatter_jax.moments.problem import covariance_for, pose
+from darkmatter_jax.moments.roles import Signature
+from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.moments.source import Parametrised, Remarks, Replicates
+from darkmatter_jax.moments.tangent import Tangent
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.pytrees import pytree, static
+from darkmatter_jax.runtime.roughness import roughness
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
 
@@ -43,6 +50,7 @@ _FEWEST_PATHS = 8
 class _Summary(NamedTuple):
     mean: Array
     first: Array
+    smoothed: Array
     jacobian: Array
     covariance: LongRunCovariance
     bands: Array | None  # the candidates for that covariance, if the pool is to choose
@@ -67,9 +75,34 @@ class _Simulation:
         return moments(moments.point)
 
 
-def _join(
-    model: Model, params: Params, draw: Callable[[Array], Any], key_data: jax.ShapeDtypeStruct, feature: Feature | None
-) -> tuple[_Simulation, Problem]:
+def _refusing_jumps(simulation: _Simulation, key_data: jax.ShapeDtypeStruct) -> _Simulation:
+    """The same, made to raise if differentiated in a value in which it jumps.
+
+    With the shocks held fixed, the draw ``uniform < p`` has derivative zero in p, though its mean does not.
+    """
+    leaves, structure = jax.tree.flatten(simulation)
+
+    @jax.custom_jvp
+    def same(*leaves: Any) -> tuple[Any, ...]:
+        return leaves
+
+    def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+        (found,) = roughness(lambda given: structure.unflatten(given[1:]).series(given[0]), [key_data, *primals])
+        moving = {position for position, tangent in enumerate(tangents, 1) if not isinstance(tangent, SymbolicZero)}
+        if any(0 in step and step & moving for step in found.steps):
+            raise TypeError(
+                "The simulated moments jump when a differentiated parameter moves, as with a draw such as "
+                "`uniform < p` or a table that is interpolated, so their derivative would be wrong. Integrate the "
+                "discrete shocks in the economy's `quadrature`. Write a mere kink with jnp.maximum or jnp.abs, and "
+                "not with a comparison."
+            )
+        return primals, tangents
+
+    same.defjvp(rule, symbolic_zeros=True)
+    return structure.unflatten(same(*leaves))
+
+
+def _join(model: Model, params: Params, draw: Callable[[Array], Any], key_data: jax.ShapeDtypeStruct) -> _Simulation:
     """Trace the simulator and the model afresh. The model is traced on stand-ins, which each path replaces."""
     structures = []
 
@@ -80,12 +113,12 @@ def _join(
 
     simulator = call_with_advice(lambda: trace(columns, [key_data], differentiable=False), flatten(params)[0])
     stand_ins = [np.broadcast_to(1.0, shape) for shape, _ in simulator.code.outputs]
-    problem, _ = pose(model, params, jax.tree.unflatten(structures[-1], stand_ins), feature)
-    program, positions = problem.moments.program, {id(column): index for index, column in enumerate(stand_ins)}
+    moments, _ = bind(require_model(model), params, jax.tree.unflatten(structures[-1], stand_ins))
+    program = moments.program
+    positions = {id(column): index for index, column in enumerate(stand_ins)}
     arrays = tuple(None if id(array) in positions else array for array in program.arrays)
-    moments = dataclasses.replace(problem.moments, program=dataclasses.replace(program, arrays=arrays))
-    simulation = _Simulation(simulator, moments, tuple(positions.get(id(array)) for array in program.arrays))
-    return simulation, problem._replace(moments=moments)
+    moments = dataclasses.replace(moments, program=dataclasses.replace(program, arrays=arrays))
+    return _Simulation(simulator, moments, tuple(positions.get(id(array)) for array in program.arrays))
 
 
 def _summarise(shared: tuple[_Simulation, Covariance | Ladder], key_data: Array) -> _Summary:
@@ -94,16 +127,21 @@ def _summarise(shared: tuple[_Simulation, Covariance | Ladder], key_data: Array)
     # A comparison in the moments could turn a missing value into a number.
     finite = jnp.array([jnp.isfinite(array).all() for array, column in pairs if column is not None]).all()
     series, signature = nan_unless(finite, moments(moments.point)), moments.signature
+
+    def slopes(moments: BoundMoments) -> tuple[Array, Array]:
+        rows = Rows(moments, Robust()).near(moments.point)
+        return rows.jacobian(moments.point), rows.smoothed
+
+    def blank(_: BoundMoments) -> tuple[Array, Array]:
+        return jnp.full((len(series), len(signature.free)), jnp.nan), jnp.zeros(len(series), bool)
+
     # The branch also keeps XLA from fusing the simulator into the derivatives, which ran four times as slowly.
-    jacobian = lax.cond(
-        finite,
-        lambda moments: mean_jacobian(moments, jnp.asarray(1 / signature.rows)),
-        lambda moments: jnp.full((len(series), len(signature.free)), jnp.nan),
-        moments,
-    )
-    estimate = covariance.estimate(series, signature.moment_names)
-    estimate, bands = estimate if isinstance(estimate, tuple) else (estimate, None)
-    return _Summary(series.mean(axis=1), series[:, 0], jacobian, estimate, bands)
+    jacobian, smoothed = lax.cond(finite, slopes, blank, moments)
+    if isinstance(covariance, Ladder):
+        estimate, bands = covariance.estimate(series, signature.moment_names)
+    else:
+        estimate, bands = covariance.estimate(series, signature.moment_names), None
+    return _Summary(series.mean(axis=1), series[:, 0], smoothed, jacobian, estimate, bands)
 
 
 def _pooled_covariance(
@@ -132,16 +170,26 @@ def _pooled_covariance(
 
 
 @compiled
-def _pool(problem: Problem, summaries: _Summary, valid: Array) -> tuple[Fragility, Information, Doubts]:
-    means, jacobians, signature = summaries.mean, summaries.jacobian, problem.moments.signature
+def _pool(
+    moments: BoundMoments, feature: Function | None, summaries: _Summary, valid: Array
+) -> tuple[Fragility, Information, Doubts]:
+    means, jacobians, signature = summaries.mean, summaries.jacobian, moments.signature
     pooled, matrices, too_short = _pooled_covariance(summaries, signature, valid)
-    statistic = len(means) * signature.rows * jnp.sum((whitener(pooled.matrix) @ means.mean(axis=0)) ** 2)
-    information = assemble(signature.free_names, jacobians.mean(axis=0), pooled, s_test_of(statistic, pooled))
+    source = Tangent(
+        moments=Parametrised(signature, moments.values),
+        anchor=moments.point,
+        centre=means.mean(axis=0),
+        slopes=jacobians.mean(axis=0),
+        estimate=pooled,
+        count=len(means) * signature.rows,
+        found=Remarks(summaries.smoothed.any(axis=0), jnp.full(len(pooled.matrix), -1)),
+        left_out=Replicates(*((each.sum(axis=0) - each) / (len(each) - 1) for each in (jacobians, matrices))),
+    )
+    information = information_of(source)
     marks = jnp.stack([means, summaries.first], axis=1)
     doubts = doubts_about(*lax.stop_gradient((marks, jacobians, pooled.matrix)), too_short, signature)
     status = first_failure((information.status != Status.OK, information.status), (True, doubts.status))
-    error = jackknife_error(*lax.stop_gradient((problem, jacobians, matrices)))
-    return fragility_of(problem, dataclasses.replace(information, status=status), error), information, doubts
+    return fragility_of(source, feature, dataclasses.replace(information, status=status)), information, doubts
 
 
 @suggests_keywords
@@ -149,7 +197,7 @@ def simulated_fragility(
     model: Model,
     params: Params,
     simulate: Callable[[Array, int], Any],
-    covariance: Covariance = HAC(),
+    covariance: Covariance | None = None,
     feature: Feature | None = None,
     *,
     key: Array,
@@ -180,14 +228,16 @@ def simulated_fragility(
     def draw(key_data: Array) -> Any:
         return simulate(jax.random.wrap_key_data(key_data, impl=kind), periods)
 
-    simulation, problem = _join(model, params, draw, key_data, feature)
-    signature = problem.moments.signature
+    simulation = _join(model, params, draw, key_data)
+    signature = simulation.moments.signature
+    function = trace_feature(feature, signature)
+    covariance = covariance_for(covariance, params) or HAC()
     require_covariance(covariance, signature.rows, len(signature.moment_names))
     if is_traced(simulation):
-        simulation = refusing_jumps(_Simulation.series, simulation, key_data)
+        simulation = _refusing_jumps(simulation, key_data)
     estimator = Ladder(paths) if eqx.tree_equal(covariance, HAC()) else covariance
     summaries = map_lanes(_summarise, (simulation, estimator), keys, signature.matrix_bytes)
-    result, information, doubts = _pool(problem, summaries, jnp.asarray(valid))
+    result, information, doubts = _pool(simulation.moments, function, summaries, jnp.asarray(valid))
     if not has_failed(result):
         return result
     if not valid:
@@ -196,4 +246,5 @@ def simulated_fragility(
         raise ValueError(doubts.explain(signature))
     # The message is worked out on the first path that failed, if any one did.
     broken = ~np.isfinite(summaries.jacobian).all(axis=(1, 2)) | (np.asarray(summaries.covariance.status) != Status.OK)
-    return checked(result, information, *pose(model, params, draw(keys[broken.argmax()]), feature), covariance)
+    problem, sample = pose(model, params, draw(keys[broken.argmax()]), covariance)
+    return checked(result, information, problem.source, function, sample)

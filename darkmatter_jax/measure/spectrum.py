@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from darkmatter_jax.inputs.checks import dependent_columns, listing
 from darkmatter_jax.measure.feature import explain_feature
-from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE, gram_root, gram_spectrum, has_full_rank
 from darkmatter_jax.status import Status, first_failure
 
@@ -123,7 +123,11 @@ def explain_comparison(
     status: Status, jacobian: np.ndarray, covariance: np.ndarray, feature: Array | None, signature: Signature
 ) -> str:
     """Why the models could not be compared, given a G and an S that are themselves sound."""
-    size, split, names = len(signature.theta), signature.baseline_moments, signature.free_names
+    size, split, names = (
+        len(signature.theta),
+        signature.baseline_moments,
+        signature.theta_names + signature.nuisance_names,
+    )
     if status == Status.INVALID_FEATURE:
         return explain_feature(feature, signature)
     if status == Status.BASELINE_USES_NUISANCE:

@@ -1,104 +1,84 @@
 """Bind a moment function to its parameters and data, as one value that compiled code can take."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.arrays import first_bad_entry
-from darkmatter_jax.inputs.checks import listing, require_64_bit, require_rows
+from darkmatter_jax.inputs.checks import require_rows
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.parameters import Layout, Params, element_names, flatten
+from darkmatter_jax.inputs.parameters import Layout, Params, Values, element_names
 from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.moments.model import Model, Moments, as_blocks
+from darkmatter_jax.moments.roles import Signature, assign_roles
+from darkmatter_jax.moments.source import Parametrised, SourceModel
+from darkmatter_jax.runtime.batching import map_in_chunks
 from darkmatter_jax.runtime.compilation import compiled
-from darkmatter_jax.runtime.pytrees import pytree, static
+from darkmatter_jax.runtime.pytrees import pytree
+from darkmatter_jax.runtime.roughness import roughness
 from darkmatter_jax.runtime.tracing import Program, trace
+from darkmatter_jax.shapes import Flag, Jacobian, Mean, Point, RowWeights, Series
 from darkmatter_jax.status import is_traced, nan_unless
 
 _Description = tuple[tuple[str, ...], int, int]
+# A mean this small beside its terms is rounding error, which rescaling would pass off as information.
+_CANCELLED = 1e-13
 
 
-@dataclasses.dataclass(frozen=True)
-class Signature:
-    """The names and sizes of a problem. Free parameters are the baseline's θ, then the nuisance parameters ψ."""
+@jax.custom_jvp
+def _magnitude(values: Array) -> Array:
+    """Absolute values whose derivatives are absolute too, so that nothing cancels in a sum of them."""
+    return jnp.abs(values)
 
-    layout: Layout
-    theta: tuple[int, ...]
-    nuisance: tuple[int, ...]
-    moment_names: tuple[str, ...] = ()
-    baseline_moments: int = 0
-    rows: int = 0
 
-    @property
-    def free(self) -> tuple[int, ...]:
-        return self.theta + self.nuisance
-
-    @property
-    def free_names(self) -> tuple[str, ...]:
-        return tuple(self.layout.names[position] for position in self.free)
-
-    def with_nuisance(self, names: Iterable[Any]) -> "Signature":
-        """The same free parameters, with those named as nuisance."""
-        named, free = self.layout.positions(names), sorted(self.free)
-        theta, nuisance = (tuple(at for at in free if (at in named) == role) for role in (False, True))
-        return dataclasses.replace(self, theta=theta, nuisance=nuisance)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.rows, len(self.moment_names)
-
-    @property
-    def matrix_bytes(self) -> int:
-        return 8 * self.rows * len(self.moment_names)
+_magnitude.defjvp(lambda values, changes: (jnp.abs(*values), jnp.abs(*changes)))
 
 
 @pytree
-class BoundMoments:
-    """The moment matrix as a function of the free parameters, with time on the last axis: (k, n)."""
+class BoundMoments(Parametrised):
+    """The moment matrix as a function of the free parameters, with time on the last axis."""
 
-    signature: Signature = static()
     program: Program
-    values: Any  # every parameter, fixed ones included
-    data_is_finite: Array | None
-
-    @property
-    def point(self) -> Array:
-        """The free parameters at their given values."""
-        return self.values[np.array(self.signature.free, dtype=int)]
-
-    def arguments(self, free: Array) -> list[Array]:
-        """One array per parameter, with the free ones at these values."""
-        return self.signature.layout.leaves(self.values, free, self.signature.free)
-
-    def at(self, values: Any) -> "BoundMoments":
-        """The same moments and data at other values of every parameter."""
-        return BoundMoments(self.signature, self.program, values, self.data_is_finite)
+    data_is_finite: Flag | None
 
     def _joined(self, parts: list[Array]) -> Array:
         joined = jnp.concatenate(parts, dtype=float)
         return joined if self.data_is_finite is None else nan_unless(self.data_is_finite, joined)
 
-    def __call__(self, free: Array) -> Array:
-        return self._joined([block.reshape(len(block), -1).T for block in self.program(self.arguments(free))])
+    def __call__(self, point: Point) -> Series:
+        return self._joined([block.reshape(len(block), -1).T for block in self.program(self.arguments(point))])
 
-    def mean(self, free: Array, weights: Any = None, of: Callable[[Array], Array] = lambda factor: factor) -> Array:
-        """The moments' mean, or their sum under these weights, with ``of`` applied to each factor.
+    def mean(self, point: Point, shares: RowWeights | float, of: Callable[[Array], Array] = lambda each: each) -> Mean:
+        """The moments' sum under these weights, with ``of`` applied to each factor.
 
         Instruments times a residual sum as one product, so neither their matrix nor its derivatives are ever formed.
         """
-        rows, sums = self.signature.rows, []
-        weights = jnp.broadcast_to(1 / rows if weights is None else weights, (rows,))
-        for matrix, *column in self.program.factors(self.arguments(free)):
+        rows = self.signature.rows
+        weights = jnp.broadcast_to(shares, (rows,))
+        sums = []
+        for matrix, *column in self.program.factors(self.arguments(point)):
             row_weights = weights * of(column[0][:, 0]) if column else weights
             sums.append(row_weights @ of(matrix.reshape(rows, -1).astype(float)))
         return self._joined(sums)
+
+    def jacobian(self, point: Point, shares: RowWeights | float) -> Jacobian:
+        """The derivative of that sum, a few parameters at a time if the sample is large."""
+        still, still_point, still_shares = lax.stop_gradient((self, point, jnp.abs(shares)))
+
+        def column(direction: Point) -> Mean:
+            mean = jax.jvp(lambda point: self.mean(point, shares), [point], [direction])[1]
+            size = jax.jvp(lambda point: still.mean(point, still_shares, _magnitude), [still_point], [direction])[1]
+            return mean - lax.stop_gradient(jnp.where(jnp.abs(mean) < _CANCELLED * size, mean, 0))
+
+        return map_in_chunks(column, jnp.eye(len(point)), self.directions_at_once).T
 
 
 @compiled
@@ -181,30 +161,62 @@ def _trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple
     return program, described[-1]
 
 
-def bind(
-    moments: Moments, params: Params, data: Any, *, batched: bool = False, fixed: Iterable[Any] = ()
-) -> tuple[BoundMoments, Sample]:
-    """Trace a moment function or ``Model`` as it is now, and check its parameters, shape and the data it reads."""
-    require_64_bit()
+@compiled
+def _ignores_missing_entries(moments: BoundMoments) -> Flag:
+    """Whether the moments stay the same when each missing entry of a data matrix is filled in two different ways."""
+    moments = lax.stop_gradient(moments)
+    matrices = [array for array in moments.program.arrays if _is_real_matrix(array)]
+
+    def filled(filler: Array) -> Series:
+        def fill(leaf: Any) -> Any:
+            return jnp.where(jnp.isfinite(leaf), leaf, filler) if any(leaf is each for each in matrices) else leaf
+
+        return jax.tree.map(fill, moments)(moments.point)
+
+    def agree() -> Flag:
+        return jnp.array_equal(*lax.map(filled, jnp.array([-1e30, 1e30])), equal_nan=True)
+
+    return lax.cond(jnp.array([jnp.isfinite(matrix).all() for matrix in matrices]).all(), lambda: True, agree)
+
+
+def _is_real_matrix(array: Any) -> bool:
+    return array.ndim > 1 and array.dtype == np.float64
+
+
+def _could_hide_missing_entries(moments: BoundMoments, sample: Sample) -> bool:
+    """Whether the code compares entries of a traced matrix, which would turn a missing one into a number."""
+    arrays = list(moments.program.arrays)
+    traced = [data for data in sample.loaded.values() if is_traced(data) and data.ndim > 1]
+    slots = [slot for slot, array in enumerate(arrays) if any(array is data for data in traced)]
+
+    def outputs(matrices: list[Array]) -> list[Array]:
+        replaced = tuple((dict(enumerate(arrays)) | dict(zip(slots, matrices, strict=True))).values())
+        return dataclasses.replace(moments.program, arrays=replaced)(moments.arguments(moments.point))
+
+    return bool(slots) and any(found.steps for found in roughness(outputs, [arrays[slot] for slot in slots]))
+
+
+def bind_roles(moments: Moments, signature: Signature, values: Values, data: Any) -> tuple[BoundMoments, Sample]:
+    """Trace a moment function or ``Model`` as it is now, and check its shape and the data that it reads."""
+    if isinstance(moments, SourceModel):
+        raise TypeError("This needs moments with one row per period, which this model lacks. Use dm.gmm.")
     if not callable(moments):
         raise TypeError(f"The moments must be a function of (params, data), but are a {type(moments).__name__}.")
-    layout, values = flatten(params, batched=batched)
-    known = layout.positions(moments.fixed) if isinstance(moments, Model) else ()
-    nuisance = moments.nuisance if isinstance(moments, Model) else ()
-    if both := [layout.names[position] for position in layout.positions(nuisance) if position in known]:
-        raise ValueError(f"{listing(both)} cannot be both nuisance and fixed. Choose one.")
-    known += layout.positions(fixed)
-    free = tuple(sorted(set(range(len(layout.names))) - set(known)))
-    require_size(free=len(free))
     sample = Sample(data)
-    program, described = _trace(moments, layout, sample, len(free))
-    signature = Signature(layout, free, (), *described).with_nuisance(nuisance)
-    require_rows(signature.rows, len(signature.moment_names), least=len(signature.moment_names) + 1)
+    program, described = _trace(moments, signature.layout, sample, len(signature.free))
+    signature = signature.with_moments(*described)
+    require_rows(*signature.shape, least=len(signature.moment_names) + 1)
 
-    def reads(matrix: Any, column: tuple[int, ...]) -> bool:
-        return _reads_column(BoundMoments(signature, program, values[0] if batched else values, None), matrix, column)
+    first = BoundMoments(signature, values[0] if values.ndim > 1 else values, program, None)
+    is_finite = sample.require_finite(functools.partial(_reads_column, first))
+    if _could_hide_missing_entries(first, sample):
+        is_finite = _ignores_missing_entries(first) & (True if is_finite is None else is_finite)
+    return BoundMoments(signature, values, program, is_finite), sample
 
-    return BoundMoments(signature, program, values, sample.require_finite(reads)), sample
+
+def bind(moments: Moments, params: Params, data: Any, *, batched: bool = False) -> tuple[BoundMoments, Sample]:
+    """As ``bind_roles``, with the roles that the model and the parameters give."""
+    return bind_roles(moments, *assign_roles(moments, params, batched=batched), data)
 
 
 def require_finite_moments(moments: BoundMoments, sample: Sample, where: str = "these parameters") -> np.ndarray:

@@ -12,7 +12,7 @@ from jax import Array
 from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.parameters import Layout, Params
 from darkmatter_jax.inputs.size import require_entries
-from darkmatter_jax.moments.binding import Signature
+from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.runtime.pytrees import pytree, static
 from darkmatter_jax.runtime.tracing import Program, trace
 

@@ -45,10 +45,10 @@ def _group(heading: str, names: Sequence[str], values: Any, colour: str, most: i
 
 def _groups(result: Fragility, most: int | None) -> list[_Group]:
     ranks = [_ordinal(rank + 1) for rank in range(len(result.eigenvalues))]
-    title, without = "Eigenvalues of the feature" if result._of_feature else "Eigenvalues", result.by_restriction
+    title, without = "Eigenvalues of the feature" if result.of_feature else "Eigenvalues", result.by_restriction
     groups = [
         _group(title, ranks, result.eigenvalues, DARK, most, "highest"),
-        _group("Each parameter alone", result.names, result._by_parameter, MIDDLE, most, "highest"),
+        _group("Each parameter alone", result.names, result.flat_by_parameter, MIDDLE, most, "highest"),
         _group("Worst case without a restriction", list(without), list(without.values()), LIGHT, most, "lowest"),
     ]
     return [group for group in groups if group.names]

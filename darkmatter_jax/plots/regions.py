@@ -31,7 +31,7 @@ def _pair(result: Fragility, parameters: Any) -> list[int]:
     names = result.names
     require(len(names) > 1, f"An ellipse needs two parameters, but the baseline has only {listing(names)}.")
     if parameters is None:
-        return sorted(np.argsort(-np.abs(result._direction * result._baseline_sd), kind="stable")[:2].tolist())
+        return sorted(np.argsort(-np.abs(result.flat_direction * result.baseline_sd), kind="stable")[:2].tolist())
     chosen = as_names(parameters)
     require(len(chosen) == len(set(chosen)) == 2, f"`parameters` must be two different names among {listing(names)}.")
     for name in chosen:
@@ -57,7 +57,7 @@ def _rows(result: Fragility, rows: int | None) -> int:
         result.covariance is not None and np.isfinite(result.covariance.df),
         "This result comes from no sample, so its ellipses have no size. Give a sample size as `rows`.",
     )
-    return result._signature.rows
+    return result.signature.rows
 
 
 def _centre(params: Params, names: list[str]) -> np.ndarray:
@@ -109,7 +109,7 @@ def ellipses(
     ax.fill(*inner.T, label=f"full model: {coverage} region", **narrow)
     ratio, move = worst_move(baseline, full)
     if number(ratio) != "1":
-        overall = number(result._overall_worst_case)
+        overall = number(result.overall_worst_case)
         note = "" if overall == number(ratio) else f" ({overall} overall)"
         draw_move(ax, centre, move, f"worst direction of this pair: fragility {number(ratio)}{note}")
     boxes = (np.array([points.min(axis=0), points.max(axis=0)]) for points in (outer, inner))

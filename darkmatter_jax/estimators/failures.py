@@ -1,0 +1,55 @@
+"""The error for a fit that failed in a direct call, which names its cause and a remedy."""
+
+import numpy as np
+
+from darkmatter_jax.estimators.fit import Fit
+from darkmatter_jax.inputs.checks import dependent_columns, listing
+from darkmatter_jax.inputs.data import Sample
+from darkmatter_jax.moments.diagnosis import explain_derivative, explain_jumps, slopes_at
+from darkmatter_jax.moments.source import Source
+from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE
+from darkmatter_jax.status import EstimationError, Status
+
+
+def explain_failure(fit: Fit, source: Source, sample: Sample) -> Exception:
+    """The error for this fit of a source that is still at its start."""
+    status = Status(int(fit.status))
+    source.require_finite(sample, "the start")
+    stopped = source.at(np.asarray(fit.last_values))
+    if status == Status.NOT_FINITE and (message := explain_derivative(slopes_at(stopped), source.signature)):
+        return ValueError(message)
+
+    reached = dict(zip(fit.names, np.asarray(stopped.point).tolist(), strict=True))
+    culprits = np.compress(fit.culprits, fit.names).tolist()
+    if status == Status.JUMPS or np.any(fit.remarks.smoothed):
+        message = explain_jumps(fit.remarks.smoothed, source.signature)
+    elif status == Status.RUNAWAY:
+        message = (
+            f"The estimate of {listing(culprits)} runs off to infinity: the objective keeps improving as it grows. "
+            "Try a nearer start (for a score, the estimate of dm.mle), give `bounds`, or check for a regressor that "
+            "predicts the outcome perfectly."
+        )
+    elif status == Status.NOT_IDENTIFIED:
+        rows = np.asarray(stopped.noise(stopped.point))[:, None]
+        design = np.nan_to_num(np.asarray(fit.jacobian) / np.where(rows > 0, rows, 1))
+        culprits = culprits or dependent_columns(design, fit.names, 1e3 * SMALLEST_SINGULAR_VALUE) or fit.names
+        message = (
+            f"The parameters {listing(culprits)} are not identified where the search ended: the objective is flat in "
+            "them, or in a combination of them. Name one in `fixed`, add moments, or try another start."
+        )
+    elif status == Status.REDUNDANT_MOMENTS:
+        message = f"The weight matrix is singular. {fit.estimator.explain_singular(stopped)}"
+    elif status == Status.TOO_FEW_ROWS:
+        message = (
+            "No standard error can be computed: each estimate rests on one row or cluster that it fits exactly, so "
+            "its noise never shows. Use more clusters or fewer parameters."
+        )
+    elif status == Status.INFEASIBLE:
+        message = (
+            "Even at the GMM estimate, no positive weights on the rows satisfy the moments, so the data reject "
+            "them outright. Use dm.gmm, or fewer moments."
+        )
+    else:
+        message = f"The fit did not converge. {status.explanation}"
+    where = ", ".join(f"{name} = {value:.6g}" for name, value in list(reached.items())[:12])
+    return EstimationError(f"{message}{fit.estimator.advice(source)} The search ended at {where}.", fit)

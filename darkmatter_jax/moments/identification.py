@@ -1,0 +1,93 @@
+"""Whether the Jacobian identifies the parameters: exactly, and beyond its own sampling noise."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from darkmatter_jax.hypothesis import HypothesisTest
+from darkmatter_jax.moments.influence import resting_on_one_group
+from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.numerics.linalg import gram_root, has_full_rank, symmetric_spectrum, whitener
+from darkmatter_jax.shapes import Code, Flag, Jacobian, MomentMatrix, ParameterMask, ParameterMatrix, Point
+
+# A parameter is named if the weakest direction makes this share of its variance.
+_WEAK_SHARE = 0.25
+
+
+class Projection(NamedTuple):
+    """Weighted least squares on G, with the weight W = root' root and with parameters on a bound held still."""
+
+    root: MomentMatrix
+    spread: ParameterMatrix  # F, with F F' = (G'WG)⁻¹
+    images: Jacobian  # root G F, whose columns are orthonormal
+    identified: Flag
+
+    @property
+    def sensitivity(self) -> Float[Array, "parameters moments"]:
+        """Λ = −(G'WG)⁻¹G'W."""
+        return -self.spread @ self.images.T @ self.root
+
+    @property
+    def remainder(self) -> MomentMatrix:
+        """The map from a mean to the weighted part of it that no move of the parameters could remove."""
+        return self.root - self.images @ (self.images.T @ self.root)
+
+    def resting_on_one_group(self, rows: Rows, point: Point) -> ParameterMask:
+        """The parameters that could not be estimated without some one row or cluster."""
+
+        def share(moved: Rows) -> ParameterMatrix:
+            return self.images.T @ self.root @ moved.moments.derivatives(moved.mean, point)[1].T @ self.spread
+
+        return resting_on_one_group(rows, share, self.spread)
+
+
+def project(
+    jacobian: Jacobian, root: MomentMatrix, on_bound: ParameterMask | None = None, *, refine: bool = False
+) -> Projection:
+    """``refine`` orthogonalises twice, for a weight that leaves the moments on very different scales."""
+    held = jnp.zeros(jacobian.shape[1], bool) if on_bound is None else on_bound
+    design = jnp.concatenate([jnp.where(held, 0, root @ jacobian), jnp.diag(1.0 * held)])
+    _, spread = gram_root(design)
+    identified = has_full_rank(design, spread)
+    images = design @ spread
+    if refine:
+        _, correction = gram_root(images)
+        spread = spread @ correction
+        images = images @ correction
+    return Projection(root, jnp.where(held[:, None], 0, spread), images[: len(root)], identified)
+
+
+class Strength(NamedTuple):
+    """The test of the Jacobian's rank, and the parameters along its weakest direction."""
+
+    test: HypothesisTest
+    weakest: ParameterMask
+
+
+def rank_test(rows: Rows, point: Point, projection: Projection, status: Code) -> Strength:
+    """Kleibergen and Paap's test that G lacks full rank, along the direction with the least signal beside its noise."""
+    rows, point, (root, spread, images, _) = lax.stop_gradient((rows, point, projection))
+
+    def slopes(direction: Point) -> Float[Array, "moments rows"]:
+        return jax.jvp(rows.series, [point], [spread @ direction])[1]
+
+    def half_square(direction: Point) -> Array:
+        return jnp.sum((root @ slopes(direction)) ** 2 * rows.shares) / 2
+
+    _, squares = rows.moments.derivatives(jax.grad(half_square), jnp.zeros_like(point))
+    weakest = symmetric_spectrum(squares)[1][:, -1]
+    signal = images @ weakest
+    others = images @ images.T - jnp.outer(signal, signal)
+    net = root - others @ root
+
+    noise = rows.sampling_of(slopes(weakest) - (slopes(weakest) * rows.shares).sum(axis=1, keepdims=True))
+    # A slope that is the same in every row has no noise, and rejects for certain.
+    white = whitener(net @ noise.covariance @ net.T + others + 1e-12 * jnp.eye(len(root)))
+    df = len(root) - len(point) + 1
+    null = "the moments leave some parameter unidentified"
+    test = HypothesisTest.of("Rank", null, jnp.sum((white @ signal) ** 2), df, noise.df, status)
+    shares = (spread @ weakest) ** 2 / jnp.sum(spread**2, axis=1)
+    return Strength(test, shares >= jnp.minimum(_WEAK_SHARE, jnp.nanmax(shares)))

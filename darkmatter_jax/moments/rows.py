@@ -1,0 +1,200 @@
+"""Moments from a sample with one row per period, in which each row has a weight."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, Float
+
+from darkmatter_jax.covariance import HAC, Covariance, LongRunCovariance, Robust
+from darkmatter_jax.covariance.base import UNDECIDED
+from darkmatter_jax.inputs.checks import OVERFLOW
+from darkmatter_jax.inputs.data import Sample
+from darkmatter_jax.inputs.parameters import Values
+from darkmatter_jax.moments.binding import BoundMoments, evaluate, require_finite_moments
+from darkmatter_jax.moments.smoothing import Smoothing, Suspects, hidden_slopes, reach, smooth, steps_for, suspects
+from darkmatter_jax.moments.source import Remarks, Sampling, Source
+from darkmatter_jax.runtime.batching import map_in_chunks
+from darkmatter_jax.runtime.pytrees import pytree
+from darkmatter_jax.shapes import Jacobian, Mean, Point, RowWeights, Scalar, Series
+
+# In a shorter sample, two rows often make half of a variance by chance.
+_FEWEST_ROWS_TO_REMARK = 50
+
+
+@pytree
+class Rows(Source):
+    """A moment matrix, the estimator of its S, and the weights of its rows. None weighs all alike, at less cost."""
+
+    moments: BoundMoments  # pyright: ignore[reportIncompatibleVariableOverride]
+    estimator: Covariance
+    weights: RowWeights | None = None
+    smoothing: Smoothing | None = None
+
+    def weighted(self, weights: RowWeights) -> Self:
+        """The same rows with other weights."""
+        return dataclasses.replace(self, weights=weights)
+
+    @property
+    def size(self) -> Scalar | float:
+        return self.signature.rows if self.weights is None else self.weights.sum()
+
+    @property
+    def given_covariance(self) -> Covariance:
+        return self.estimator
+
+    @property
+    def counts(self) -> RowWeights:
+        """The weights, as an array even if all are 1."""
+        return jnp.ones(self.signature.rows) if self.weights is None else self.weights
+
+    @property
+    def shares(self) -> RowWeights | float:
+        """The weights, scaled to sum to 1."""
+        return (1 if self.weights is None else self.weights) / self.size
+
+    def series(self, point: Point) -> Series:
+        """The moments in each row, and zero in a row without weight."""
+        series = self.moments(point)
+        return series if self.weights is None else jnp.where(self.weights > 0, series, 0)
+
+    def _raw_mean(self, point: Point) -> Mean:
+        return self.moments.mean(point, self.shares)
+
+    def mean(self, point: Point) -> Mean:
+        if self.smoothing is None:
+            return self._raw_mean(point)
+        anchor = self.smoothing.point
+        tangent = self._raw_mean(anchor) + jnp.nan_to_num(self._slopes(anchor)) @ (point - anchor)
+        return jnp.where(self.smoothed, tangent, self._raw_mean(point))
+
+    def _slopes(self, point: Point, shares: RowWeights | None = None) -> Jacobian:
+        exact = self.moments.jacobian(point, self.shares if shares is None else shares)
+        return exact if self.smoothing is None else jnp.where(self.smoothing.replaced, self.smoothing.slopes, exact)
+
+    def jacobian(self, point: Point) -> Jacobian:
+        return self._slopes(point) + _hidden_curvature(self, self.moments.values_at(point))
+
+    def independent_jacobian(self, point: Point, multipliers: Mean) -> Jacobian:
+        # Each column of G loses its long-run covariance with the scalar series ḡ'S⁻¹g. That is linear in the rows of
+        # G, and the weights are half the gradient of the scalar series' own long-run variance.
+        scalar = (multipliers @ self.series(point))[None]
+        plain = self.estimator.quadratic_for(scalar)
+        overlap = jax.grad(lambda scalar: plain.estimate(scalar, (), self.weights).matrix[0, 0] / 2)(scalar)[0]
+        return self._slopes(point, self.shares - overlap)
+
+    def covariance(self, point: Point, choices: Any = UNDECIDED) -> LongRunCovariance:
+        estimator = self.estimator if choices is UNDECIDED else self.estimator.with_choices(choices)
+        return estimator.estimate(self.series(point), self.signature.moment_names, self.weights)
+
+    def held_at(self, estimate: LongRunCovariance) -> Self:
+        return dataclasses.replace(self, estimator=self.estimator.held_at(estimate))
+
+    def noise(self, point: Point, loadings: Float[Array, "sums moments"] | None = None) -> Array:
+        series = self.series(point) if loadings is None else loadings @ self.series(point)
+        return jnp.sqrt(jnp.sum(series**2 * self.shares, axis=1))
+
+    def _jump_suspects(self) -> Suspects | None:
+        return suspects(self.moments, self.signature.free, lambda found: found.jumps)
+
+    @property
+    def may_jump(self) -> bool:
+        return self._jump_suspects() is not None
+
+    def reach(self, point: Point) -> Mean:
+        """How far a step of differences should move each moment."""
+        return reach(jnp.sqrt(self._squares(point).sum(axis=1)), self.size)
+
+    def near(self, point: Point) -> Self:
+        if (pairs := self._jump_suspects()) is None:
+            return self
+        still, anchor = lax.stop_gradient((self, point))
+        reach = still.reach(anchor)
+        steps = steps_for(still._raw_mean, anchor, reach, pairs)
+        return dataclasses.replace(self, smoothing=smooth(self._raw_mean, anchor, pairs, steps, reach))
+
+    @property
+    def smoothed(self) -> Bool[Array, " moments"]:
+        return super().smoothed if self.smoothing is None else self.smoothing.replaced.any(axis=1)
+
+    def _squares(self, point: Point) -> Series:
+        """Each row's part of each moment's variance."""
+        series = lax.stop_gradient(self.series(point))
+        return (series - jnp.sum(series * self.shares, axis=1, keepdims=True)) ** 2 * self.shares
+
+    def remarks(self, point: Point) -> Remarks:
+        squares = self._squares(point)
+        first = jnp.argmax(squares, axis=1)
+        second = jnp.where(jnp.arange(squares.shape[1]) == first[:, None], 0, squares).max(axis=1)
+        dominated = (2 * (squares.max(axis=1) + second) > squares.sum(axis=1)) & (self.size >= _FEWEST_ROWS_TO_REMARK)
+        return Remarks(self.smoothed, jnp.where(dominated, first, -1).astype(jnp.int32))
+
+    def carrying_rows(self, point: Point) -> Mean:
+        """How many rows carry each moment: (Σ|g|)²/Σg², which is the number of rows if all are equally large."""
+        squares = self._squares(point)
+        return self.size * jnp.sqrt(squares * self.shares).sum(axis=1) ** 2 / squares.sum(axis=1)
+
+    def curvature_unseen(self) -> Float[Array, "moments parameters values"] | None:
+        """The part of G's derivative in every parameter that autodiff loses at a kink, or None if there is no kink."""
+        values = jnp.asarray(self.moments.values)
+        pairs = suspects(self.moments, range(len(values)), lambda found: found.jumps | found.kinks)
+        if pairs is None:
+            return None
+
+        def mean(values: Values) -> Mean:
+            moved = self.at(values)
+            return moved._raw_mean(moved.point)
+
+        def slopes(values: Values) -> Float[Array, "parameters moments"]:
+            moved = self.at(values)
+            return moved.near(moved.point)._slopes(moved.point).T
+
+        steps = steps_for(mean, values, self.reach(self.point), pairs)
+        centre, seen = self.moments.derivatives(slopes, values)
+        whole, missed = hidden_slopes(slopes, values, pairs, steps, 1e-4 * jnp.abs(centre))
+        return jnp.where(missed, whole - jnp.moveaxis(seen, 0, -1), 0).swapaxes(0, 1)
+
+    def influences(self, statistics: Callable[[Self], Array]) -> Float[Array, "statistics rows"]:
+        """n times the derivative of each statistic in each row's weight. Their mean is the statistic's error."""
+        values, pull_back = jax.vjp(lambda weights: statistics(self.weighted(weights)), self.counts)
+        slopes = map_in_chunks(lambda unit: pull_back(unit)[0], jnp.eye(len(values)), self.moments.directions_at_once)
+        return self.size * (slopes if self.weights is None else jnp.where(self.weights > 0, slopes, 0))
+
+    def sampling(self, statistics: Callable[[Self], Array], *, serial: bool = False) -> Sampling:
+        return self.sampling_of(self.influences(statistics), serial=serial)
+
+    def sampling_of(self, influences: Float[Array, "statistics rows"], *, serial: bool = False) -> Sampling:
+        """The sampling covariance that goes with these influences."""
+        estimator = HAC() if serial and isinstance(self.estimator, Robust) else self.estimator.for_influences()
+        estimate = estimator.estimate(influences, (), self.weights)
+        return Sampling(estimate.matrix / self.size, estimate.df)
+
+    def require_finite(self, sample: Sample, where: str = "these parameters") -> None:
+        require_finite_moments(self.moments, sample, where)
+
+    def explain_singular(self) -> str:
+        matrix = np.asarray(evaluate(self.moments)).T
+        if np.abs(matrix).max() > 1e140:
+            return OVERFLOW
+        return self.estimator.explain_singular(matrix, self.signature.moment_names)
+
+
+@jax.custom_jvp
+def _hidden_curvature(rows: Rows, values: Values) -> Jacobian:
+    """Zero, with the derivative that G lacks. So the search for kinks runs only if G is differentiated."""
+    return jnp.zeros((len(rows.signature.moment_names), len(rows.signature.free)))
+
+
+def _hidden_curvature_jvp(primals: tuple[Rows, Values], tangents: tuple[Rows, Any]) -> tuple[Jacobian, Jacobian]:
+    zero = _hidden_curvature(*primals)
+    rows, values = lax.stop_gradient(primals)
+    unseen = None if isinstance(tangents[1], SymbolicZero) else rows.at(values).curvature_unseen()
+    return zero, zero if unseen is None else unseen @ tangents[1]
+
+
+_hidden_curvature.defjvp(_hidden_curvature_jvp, symbolic_zeros=True)
