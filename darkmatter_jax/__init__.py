@@ -7,7 +7,7 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from darkmatter_jax import limits, models, plots
+from darkmatter_jax import limits, models, plots, solvers
 from darkmatter_jax.bayes.abc import ApproximatePosterior, abc_posterior
 from darkmatter_jax.bayes.posterior import posterior
 from darkmatter_jax.bayes.priors import Jeffreys
@@ -31,12 +31,17 @@ from darkmatter_jax.inference.confidence_sets import ConfidenceSet, confidence_s
 from darkmatter_jax.inference.fragility_interval import FragilityInterval, fragility_interval
 from darkmatter_jax.inference.influence import Influence, influence
 from darkmatter_jax.inference.moment_tests import c_test, k_test, s_test
+from darkmatter_jax.inference.statistics_table import StatisticsTable, statistics_table
 from darkmatter_jax.measure.fragility import fragility, population_fragility
 from darkmatter_jax.measure.from_information import fragility_from_information
 from darkmatter_jax.measure.information import Information, information
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.simulated import simulated_fragility
 from darkmatter_jax.moments.model import Model
+from darkmatter_jax.moments.simulated import SimulatedModel
+from darkmatter_jax.moments.targets import Targets
+from darkmatter_jax.out_of_sample.holdout import Holdout, holdout
+from darkmatter_jax.out_of_sample.windows import Windows, windows
 from darkmatter_jax.status import EstimationError, Status
 from darkmatter_jax.sweeps.result import Sweep
 from darkmatter_jax.sweeps.sweep import load_sweep, sweep
@@ -57,6 +62,7 @@ __all__ = [
     "Fragility",
     "FragilityComparison",
     "FragilityInterval",
+    "Holdout",
     "HypothesisTest",
     "Influence",
     "Information",
@@ -67,9 +73,13 @@ __all__ = [
     "MonteCarloEstimate",
     "Posterior",
     "Robust",
+    "SimulatedModel",
+    "StatisticsTable",
     "Status",
     "Sweep",
+    "Targets",
     "Tilt",
+    "Windows",
     "abc_posterior",
     "c_test",
     "chernoff",
@@ -81,6 +91,7 @@ __all__ = [
     "fragility_interval",
     "gel",
     "gmm",
+    "holdout",
     "influence",
     "information",
     "k_test",
@@ -102,6 +113,9 @@ __all__ = [
     "score",
     "side_by_side",
     "simulated_fragility",
+    "solvers",
+    "statistics_table",
     "sweep",
     "tilt",
+    "windows",
 ]

@@ -109,6 +109,10 @@ class Printable(eqx.Module):
         """The half-widths of any confidence intervals, laid out like the estimates in ``tidy``."""
         return {}
 
+    def interval_laws(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scale and the degrees of freedom of each Student interval, laid out like the estimates in ``tidy``."""
+        return {}, {}
+
     def to_latex(self, *, notes: bool = True) -> str:
         """The report's tables, and its ``notes``, as LaTeX for a ``table`` environment. No package is needed."""
         if not self._is_single():

@@ -168,5 +168,5 @@ def run_chains(target: Target, mode: Mode, key: Array, chains: int, draws: int) 
         return after._replace(tuning=_retune(before.tuning, after.draws.positions, tallies))
 
     with progress_bar(chains * count * SEGMENT, "draw", hidden=traced) as bar:
-        first = _begin(mode, np.empty((chains, draws, len(mode.position))))
+        first = _begin(mode, np.zeros((chains, draws, len(mode.position))))
         return repeat(lambda state: ~state.finished, advance, first, reads).draws

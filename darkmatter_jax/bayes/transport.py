@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from darkmatter_jax.numerics.linalg import gram_root, whitener
+from darkmatter_jax.numerics.linalg import gram_root, product, whitener
 
 # A coefficient is kept if it is this many standard errors from zero.
 _SIGNIFICANT = 4.0
@@ -78,7 +78,7 @@ class Transport(NamedTuple):
         new = Transport.linear(
             centre, jnp.concatenate([(flat - centre).T / np.sqrt(count), 1e-3 * self.spread], axis=1)
         )
-        standard = (flat - centre) @ new.white.T
+        standard = product(flat - centre, new.white.T)
         terms = jax.vmap(_terms)(standard)
         white = whitener(terms.T @ terms / count + 1e-9 * jnp.eye(terms.shape[1]))
         orthonormal = terms @ white.T

@@ -182,7 +182,11 @@ class Fit(Printable):
         return [(multiplier.T * se.T).T for se in self._se]
 
     def half_widths(self, level: float) -> dict[str, Any]:
-        return {"params": self.signature.layout.structure(self._half_widths(level))}
+        return {"params": self.layout.structure(self._half_widths(level))}
+
+    def interval_laws(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        df = [np.broadcast_to(np.transpose(self._uncertainty.df), se.shape[::-1]).T for se in self._se]
+        return {"params": self.se}, {"params": self.layout.structure(df)}
 
     def tidy(self) -> dict[str, Any]:
         tests = {
@@ -251,6 +255,7 @@ class Fit(Printable):
         if self.filter is not None:
             form = "diagonal" if self.filter.diagonal else "full"
             notes.append(f"Filter order: {int(self.filter.order)}" + (f" ({form})." if self.filter.order else "."))
+            notes += ["The filter allows for a slow component or an overlap."] if self.filter.flat_band else []
         if self.covariance is not None:
             notes.append(self.covariance.conventions)
         return " ".join(filter(None, notes))

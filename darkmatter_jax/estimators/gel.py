@@ -141,9 +141,12 @@ class Gel(Estimator):
         status = first_failure((near.smoothed.any(), Status.JUMPS), (True, status))
 
         sensitivity = projection.sensitivity
-        sampling = Sampling(sensitivity @ covariance @ sensitivity.T / rows, rows - 1.0)
+        freedom = filter.df(source.signature.rows)
+        df = len(series) - len(point)
+        sampling = Sampling(sensitivity @ covariance @ sensitivity.T / rows, freedom)
         if self.errors == "influence":
             sampling = source.sampling(self._estimate_near(problem, point, outcome.on_bound, weighting.eta, filter))
+            sampling = sampling.after_weighting(freedom, df)
         unfiltered = project(source.jacobian(point), white @ filter.gain, outcome.on_bound)
         handed_on = Robust() if self.lags == 0 else HAC()
         unseen = jnp.zeros(len(point), bool)
@@ -151,8 +154,7 @@ class Gel(Estimator):
             unseen = unfiltered.resting_on_one_group(source, point)
 
         def test(name: str, statistic: Array) -> HypothesisTest:
-            df = len(series) - len(point)
-            return HypothesisTest.of(name, OVERIDENTIFICATION, jax.nn.relu(statistic), df, rows - 1, status)
+            return HypothesisTest.of(name, OVERIDENTIFICATION, jax.nn.relu(statistic), df, freedom, status)
 
         return Fit.of(
             near,

@@ -17,7 +17,6 @@ from darkmatter_jax.estimators.iterated import (
     Rounds,
     after_pilot,
     efficient_root,
-    first_order,
     half_square,
     run_rounds,
     standardising_root,
@@ -27,7 +26,7 @@ from darkmatter_jax.hypothesis import OVERIDENTIFICATION, HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, suggests_keywords, with_unit_diagonal
 from darkmatter_jax.inputs.parameters import Bounds, Params
-from darkmatter_jax.moments.identification import Projection, project, rank_test
+from darkmatter_jax.moments.identification import Projection, normal_equations, project, rank_test
 from darkmatter_jax.moments.influence import linearised
 from darkmatter_jax.moments.model import Moments
 from darkmatter_jax.moments.problem import Problem, pose
@@ -88,41 +87,48 @@ class Gmm(Estimator):
         return half_square(point, source, self.first_root(source))
 
     def estimate_near(self, problem: Problem[Any], fit: Fit) -> Callable[[Any], Point]:
-        point = problem.source.point
-        return self.linearised(problem, point, fit.first_step, fit.on_bound, problem.source.covariance(point))
+        source = problem.source
+        return self.linearised(problem, source.point, fit.first_step, fit.on_bound, source.covariance(source.point))
 
     def linearised(
         self, problem: Problem[Any], point: Point, first: Any, on_bound: ParameterMask, estimate: LongRunCovariance
     ) -> Callable[[Any], Point]:
-        """The estimate in sources near the problem's, from the conditions that this method solves."""
-        source, size = problem.source, len(point)
-        is_exact = len(estimate.matrix) == size
-        first_root = self.first_root(source)
-        if is_exact and self.method != "one-step":
-            first_root = jnp.where(on_bound.any(), whitener(estimate.matrix), standardising_root(source, point))
-        elif self.method == "two-step":
-            estimate = source.covariance(first)
+        """The estimate in sources near the problem's, from the conditions that this method solves.
 
-        def condition(point: Point, source: Source) -> Point:
-            source = source.held_at(estimate)
-            if is_exact or self.method == "one-step":
-                gradient = jax.grad(half_square)(point, source, first_root)
-            elif self.method == "cue":
-                gradient = jax.grad(_updated_objective)(point, source)
-            else:
-                gradient = jax.grad(half_square)(point, source, efficient_root(source, point))
+        Args:
+            first: Where the last weight was estimated.
+            estimate: S at the point.
+        """
+        source = problem.source
+        if self.method == "one-step":
+            return linearised(normal_equations(source, point, self.first_root(source), on_bound), point, source)
+        if len(estimate.matrix) == len(point):
+            root = jnp.where(on_bound.any(), whitener(estimate.matrix), standardising_root(source, point))
+            return linearised(normal_equations(source, point, root, on_bound), point, source)
+
+        def updated(point: Point, source: Source) -> Point:
+            gradient = jax.grad(_updated_objective)(point, source.held_at(estimate))
             return stationarity(gradient, point, on_bound, problem.low, problem.high)
 
-        def both_steps(both: Array, source: Source) -> Array:
-            first, second = both[:size], both[size:]
-            root = efficient_root(source.held_at(estimate), first)
-            moved = problem._replace(source=source)
-            return jnp.concatenate([first_order(first, moved, first_root), first_order(second, moved, root)])
+        if self.method == "cue":
+            return linearised(updated, point, source)
+        weight = source.covariance(first) if self.method == "two-step" else estimate
+        last = normal_equations(source, point, whitener(weight.matrix), on_bound)
 
-        if is_exact or self.method != "two-step":
-            return linearised(condition, point, source)
+        def weighted_at(at: Point, point: Point, source: Source) -> Point:
+            return last(point, source, source.held_at(weight).covariance(at).matrix)
+
+        if self.method == "iterated":
+            return linearised(lambda point, source: weighted_at(point, point, source), point, source)
+        stuck = (first <= problem.low) | (first >= problem.high)
+        earlier = normal_equations(source, first, self.first_root(source), stuck)
+
+        def both_steps(both: Array, source: Source) -> Array:
+            first, second = jnp.split(both, 2)
+            return jnp.concatenate([earlier(first, source), weighted_at(first, second, source)])
+
         stacked = linearised(both_steps, jnp.concatenate([first, point]), source)
-        return lambda other: stacked(other)[size:]
+        return lambda other: stacked(other)[len(point) :]
 
     def _distance(self, problem: Problem[Any], rounds: Rounds, status: Array) -> dict[str, Any]:
         """The distance under the first weight, which is that of the one-step fit."""
@@ -194,6 +200,8 @@ class Gmm(Estimator):
         if self.errors == "influence":
             near = problem._replace(source=source)
             sampling = source.sampling(self.linearised(near, point, rounds.weighted_at, outcome.on_bound, estimate))
+            if efficient:
+                sampling = sampling.after_weighting(estimate.df, len(mean) - len(point))
             if not is_exact and self.method != "cue":
                 bias = _bias(source.held_at(estimate), point, projection)
                 sampling = sampling._replace(covariance=sampling.covariance + jnp.outer(bias, bias))

@@ -115,7 +115,7 @@ class Mle(Estimator):
             unseen=unseen,
             numbers={"sensitivity": sensitivity, "objective": rows.size * value, "log_likelihood": -rows.size * value},
             estimator=self,
-            remarks=Source.remarks(near, point),  # nothing rests on this moment's variance
+            remarks=Source.remarks(near, point),  # the log-density's variance is unused
             covariance_estimator=rows.estimator if self.given else None,
             jacobian=-curvature,
             covariance=estimate if self.given else None,
@@ -165,8 +165,8 @@ def mle(
 
     Args:
         log_density: A function of (params, data) that gives the log-density of each row given the rows before it.
-        covariance: ``"sandwich"``, the default, which holds even if the density is wrong; ``"hessian"``; ``"opg"``; or a
-            covariance object such as ``HAC()``, for a sandwich with correlated scores.
+        covariance: ``"sandwich"``, the default, which holds even if the density is wrong; ``"hessian"``; ``"opg"``;
+            or a covariance object such as ``HAC()``, for a sandwich with correlated scores.
     """
     inherited = start.covariance_estimator if isinstance(start, Fit) else None
     covariance = (inherited or "sandwich") if covariance is None else covariance

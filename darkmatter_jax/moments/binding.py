@@ -227,6 +227,6 @@ def require_finite_moments(moments: BoundMoments, sample: Sample, where: str = "
         raise ValueError(
             f"Moment {moments.signature.moment_names[column]!r} has {problem} in "
             f"{sample.describe_row(row, len(matrix))} at {where}. Look for a logarithm, root or power of a "
-            "negative number, a division by zero or an overflow."
+            "negative number, a division by zero, an overflow, or a solver that failed."
         )
     return matrix

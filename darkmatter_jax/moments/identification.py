@@ -1,5 +1,6 @@
 """Whether the Jacobian identifies the parameters: exactly, and beyond its own sampling noise."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.moments.influence import resting_on_one_group
 from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.moments.source import Source
 from darkmatter_jax.numerics.linalg import gram_root, has_full_rank, symmetric_spectrum, whitener
 from darkmatter_jax.shapes import Code, Flag, Jacobian, MomentMatrix, ParameterMask, ParameterMatrix, Point
 
@@ -58,6 +60,23 @@ def project(
         spread = spread @ correction
         images = images @ correction
     return Projection(root, jnp.where(held[:, None], 0, spread), images[: len(root)], identified)
+
+
+def normal_equations(source: Source, point: Point, root: MomentMatrix, on_bound: ParameterMask) -> Callable[..., Point]:
+    """G'Wḡ to first order around a point, as a function of a point, a source and the S behind W if that moves too.
+
+    It is written in the projection's orthonormal coordinates, since G'WG can lose every digit.
+    """
+    projection = project(source.jacobian(point), root, on_bound, refine=True)
+    multipliers = projection.remainder @ source.mean(point) @ root
+
+    def equations(point: Point, source: Source, covariance: MomentMatrix | None = None) -> Point:
+        mean, pull_back = jax.vjp(source.mean, point)
+        residual = mean if covariance is None else mean - covariance @ multipliers
+        free = projection.images.T @ (root @ residual) + pull_back(multipliers)[0] @ projection.spread
+        return jnp.where(on_bound, point, free)
+
+    return equations
 
 
 class Strength(NamedTuple):

@@ -19,7 +19,7 @@ from darkmatter_jax.inputs.parameters import Values
 from darkmatter_jax.moments.binding import BoundMoments, evaluate, require_finite_moments
 from darkmatter_jax.moments.smoothing import Smoothing, Suspects, hidden_slopes, reach, smooth, steps_for, suspects
 from darkmatter_jax.moments.source import Remarks, Sampling, Source
-from darkmatter_jax.runtime.batching import map_in_chunks
+from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks
 from darkmatter_jax.runtime.pytrees import pytree
 from darkmatter_jax.shapes import Jacobian, Mean, Point, RowWeights, Scalar, Series
 
@@ -128,11 +128,14 @@ class Rows(Source):
         return (series - jnp.sum(series * self.shares, axis=1, keepdims=True)) ** 2 * self.shares
 
     def remarks(self, point: Point) -> Remarks:
-        squares = self._squares(point)
-        first = jnp.argmax(squares, axis=1)
-        second = jnp.where(jnp.arange(squares.shape[1]) == first[:, None], 0, squares).max(axis=1)
-        dominated = (2 * (squares.max(axis=1) + second) > squares.sum(axis=1)) & (self.size >= _FEWEST_ROWS_TO_REMARK)
-        return Remarks(self.smoothed, jnp.where(dominated, first, -1).astype(jnp.int32))
+        def dominant_row(column: Array) -> Array:
+            squares = (column - jnp.sum(column * self.shares)) ** 2 * self.shares
+            first = jnp.argmax(squares)
+            dominated = 2 * (squares[first] + squares.at[first].set(0).max()) > squares.sum()
+            return jnp.where(dominated & (self.size >= _FEWEST_ROWS_TO_REMARK), first, -1).astype(jnp.int32)
+
+        series = lax.stop_gradient(self.series(point))
+        return Remarks(self.smoothed, map_in_chunks(dominant_row, series, chunk_size(8 * series.shape[1])))
 
     def carrying_rows(self, point: Point) -> Mean:
         """How many rows carry each moment: (Σ|g|)²/Σg², which is the number of rows if all are equally large."""

@@ -134,7 +134,7 @@ def fragility_map(sweep: Sweep, quantity: str | None = None, *, levels: Any = No
     """
     if not isinstance(sweep, Sweep):
         raise TypeError(f"`sweep` must be what dm.sweep returns, but is a {type(sweep).__name__}.")
-    (x, y), columns = _plane(sweep), sweep._successes()
+    (x, y), columns = _plane(sweep), sweep.successes()
     quantity = _quantity(list(columns), quantity)
     levels = None if levels is None else np.ravel(as_real(levels, "`levels`"))
     runs = columns[quantity].reshape(len(x.values), len(y.values), -1)[x.order][:, y.order].swapaxes(0, 1)

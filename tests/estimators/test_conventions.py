@@ -27,6 +27,6 @@ def test_two_step_gmm_matches_statsmodels(rng):
     options = {"maxiter": 2, "inv_weights": np.eye(3), "wargs": {"centered": False}}
     peer = Peer(x[:, 0], x[:, :2], None, k_moms=3, k_params=2)
     expected = peer.fit(np.array([1.0, 0]), optim_args={"gtol": 1e-12, "disp": 0}, **options)
-    fit = dm.gmm(moments, [1.0, 0], x, "two-step", dm.Robust(center=False))
+    fit = dm.gmm(moments, [1.0, 0], x, "two-step", dm.Robust(center=False), errors="textbook")
     assert_fit(fit, expected.params, expected.bse)
     assert_allclose([fit.j_test.statistic, fit.j_test.chi2_pvalue], expected.jtest()[:2], rtol=1e-5)

@@ -18,7 +18,7 @@ EULER = euler_data()
 )
 def test_the_euler_equation_matches_r_from_outside_the_hull(family, gamma, se, ratio):
     assert dm.log_likelihood(euler, [0.9, 1.0], EULER) == -np.inf
-    fit = dm.gel(euler, [0.9, 1.0], EULER, family, lags=0)
+    fit = dm.gel(euler, [0.9, 1.0], EULER, family, lags=0, errors="textbook")
     assert_allclose([fit.params[1], fit.se[1], fit.lr_test.statistic], [gamma, se, ratio], rtol=1e-4)
     g, weights = euler(np.asarray(fit.params), EULER), np.asarray(fit.probabilities)
     assert_allclose([weights.sum(), *weights @ g], [1, 0, 0, 0], atol=1e-12)
@@ -30,7 +30,7 @@ def test_the_euler_equation_matches_r_from_outside_the_hull(family, gamma, se, r
 
 def test_exponential_tilting_matches_the_reference():
     expected = reference.exponential_tilting(euler, np.array([0.99, 1.0]), EULER)
-    assert_fit(dm.gel(euler, [0.99, 1.0], EULER, "et", lags=0), *expected[:2])
+    assert_fit(dm.gel(euler, [0.99, 1.0], EULER, "et", lags=0, errors="textbook"), *expected[:2])
 
 
 def test_empirical_likelihood_matches_statsmodels(rng):

@@ -1,5 +1,5 @@
-import contextlib
 import fractions
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -31,22 +31,22 @@ def peer(model):
 
 @pytest.mark.parametrize("start", [[0.99, 1.0], [1.0, 0.0], [0.5, 20.0], [1.3, -10.0]])
 def test_the_textbook_euler_equation_from_any_start(start):
-    fit = dm.gmm(euler, start, EULER, "two-step", ROBUST)
+    fit = dm.gmm(euler, start, EULER, "two-step", ROBUST, errors="textbook")
     assert_allclose(fit.j_test.statistic, 15.53, atol=0.005)
     assert_fit(fit, *reference.gmm(euler, np.array([0.99, 1.0]), EULER, "two-step", reference.robust)[:2])
     expected = reference.gmm(euler, np.array([0.99, 1.0]), EULER)
-    assert_fit(default := dm.gmm(euler, start, EULER), *expected[:2])
+    assert_fit(default := dm.gmm(euler, start, EULER, errors="textbook"), *expected[:2])
     assert_allclose(default.j_test.statistic, expected.statistic, rtol=1e-6)
 
 
 def test_linear_instruments_match_linearmodels():
     z, uncentred = WAGES[INSTRUMENTS].to_numpy(), dm.Robust(center=False)
-    one_step = dm.gmm(wage, np.zeros(3), WAGES, "one-step", uncentred, weight=np.linalg.inv(z.T @ z))
+    one_step = dm.gmm(wage, np.zeros(3), WAGES, "one-step", uncentred, weight=np.linalg.inv(z.T @ z), errors="textbook")
     expected = peer(iv.IV2SLS).fit()
     assert_fit(one_step, expected.params, expected.std_errors)
     assert_allclose(one_step.j_test.statistic, peer(iv.IVGMM).fit().j_stat.stat, rtol=1e-8)
     iterated, expected = (
-        dm.gmm(wage, np.zeros(3), WAGES, covariance=uncentred),
+        dm.gmm(wage, np.zeros(3), WAGES, covariance=uncentred, errors="textbook"),
         peer(iv.IVGMM).fit(iter_limit=99, tol=1e-20),
     )
     assert_fit(iterated, expected.params, expected.std_errors)
@@ -128,7 +128,7 @@ def test_a_model_keeps_its_fixed_parameters_and_the_user_s_order():
         (lambda p, x: {"a": x - p["a"] * p["b"], "b": x**2 - 11}, {"a": 1, "b": 1}, "NOT_IDENTIFIED", "'a', 'b' are"),
         (lambda p, x: {"a": x - p["a"], "b": x**2 - 11}, {"a": 1, "b": 1}, "NOT_IDENTIFIED", "parameters 'b' are"),
         (lambda p, x: {"a": x + p["a"] ** 2}, {"a": 1}, "NOT_IDENTIFIED", "'a'"),
-        (lambda p, x: {"a": (x < p["a"]) - 0.5}, {"a": 1.5}, "NOT_IDENTIFIED", "'a'"),
+        (lambda p, x: {"a": (x < p["a"]) - 0.5}, {"a": 1.5}, "JUMPS", "'a' jumps"),
         (lambda p, x: {"a": x + jnp.exp(-p["a"])}, {"a": 0}, "RUNAWAY", "'a' runs off"),
         (lambda p, x: {"a": x * jnp.exp(-p["a"])}, {"a": 0}, "RUNAWAY", "'a' runs off"),
         (lambda p, x: {"a": x - jnp.tanh(p["a"])}, {"a": 0}, "RUNAWAY", "'a' runs off"),
@@ -237,8 +237,8 @@ def test_a_hopeless_start_spoils_no_other_and_yields_no_estimate():
         minima = dm.multistart(dm.gmm, euler, starts, EULER, method=method, covariance=ROBUST)
         assert_allclose(minima.fits.params[1:, 1], gamma, rtol=1e-4)
     for gamma in (130.0, 150.0, 500.0):
-        with contextlib.suppress(dm.EstimationError):
-            assert_allclose(dm.gmm(euler, [1.0, gamma], EULER, "cue", ROBUST).params[1], 1.3284, rtol=1e-4)
+        with pytest.raises(dm.EstimationError, match="The search ended at"):
+            dm.gmm(euler, [1.0, gamma], EULER, "cue", ROBUST)
 
 
 @pytest.mark.parametrize("power", [1, 2])
@@ -253,9 +253,19 @@ def test_the_identity_weight_with_an_instrument_in_dollars(rng, power):
     adjugate = np.array([np.cross(normal[(row + 1) % 3], normal[(row + 2) % 3]) for row in range(3)])
     loadings = (adjugate @ g.T / (adjugate[0] @ normal[0])).astype(float) @ instruments.T
     params = loadings @ y
-    for start in (np.zeros(3), [5, -5, 1e-3]):
-        fit = dm.gmm(lambda p, d: instruments * (y - x @ p)[:, None], start, None, "one-step", dm.Robust(center=False))
-        assert_fit(fit, params, np.linalg.norm(loadings * (y - x @ params), axis=1), 1e-4)
+    errors = np.linalg.norm(loadings * (y - x @ params), axis=1)
+    for start, (kind, tolerance) in itertools.product(
+        (np.zeros(3), [5, -5, 1e-3]), {"textbook": 1e-4, "influence": 0.05}.items()
+    ):
+        fit = dm.gmm(
+            lambda p, d: instruments * (y - x @ p)[:, None],
+            start,
+            None,
+            "one-step",
+            dm.Robust(center=False),
+            errors=kind,
+        )
+        assert_fit(fit, params, errors, tolerance)
 
 
 def test_an_identity_weight_on_absurd_scales_is_right_or_blamed():

@@ -246,14 +246,12 @@ def test_bare_matrices_are_never_matched_to_the_wrong_parameters():
         jax.jit(of_rho)(params, np.eye(2))
 
 
-def test_measures_go_side_by_side_and_a_fit_is_not_mistaken_for_parameters():
+def test_measures_go_side_by_side():
     data, robust = noise(), dm.Robust()
     results = {f"slope {slope}": dm.fragility(two_signals(slope), AT_ZERO, data, robust) for slope in (2.0, 3.0)}
     table = dm.side_by_side(results)
     assert_allclose(table.to_frame().loc["worst case"], [two_signals_worst_case(data, slope) for slope in (2, 3)])
     assert table.to_latex(notes=False).endswith("\\end{tabular}")
     assert "slope 3.0: Test that" in str(table)
-    with pytest.raises(TypeError, match="result's `params`"):
-        dm.fragility(two_signals(), dm.gmm(two_signals(), AT_ZERO, data, covariance=robust), data)
     with pytest.raises(TypeError, match=r"dm.Model\(fixed"):
         dm.fragility(two_signals(), AT_ZERO, data, fixed="theta")

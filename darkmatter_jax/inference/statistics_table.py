@@ -1,0 +1,10 @@
+"""Not yet built."""
+
+
+class StatisticsTable:
+    """Not yet built."""
+
+
+def statistics_table() -> None:
+    """Not yet built."""
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Not yet built."""
+
+
+class SimulatedModel:
+    """Not yet built."""

@@ -1,0 +1,5 @@
+"""Not yet built."""
+
+
+class Targets:
+    """Not yet built."""

@@ -1,0 +1,1 @@
+"""Fits on parts of a sample: moving windows, and a holdout."""
