@@ -161,3 +161,23 @@ def simulated_rare_disaster(p):
 @kernel(())
 def long_run_risk(gamma):
     return dm.models.LongRunRisk(gamma=gamma).fragility()
+
+
+@kernel((), most_passes=2000)
+def simulated_long_run_risk(gamma):
+    return dm.models.LongRunRisk(gamma=gamma).fragility(method="simulation")
+
+
+@kernel((30,), lanes=True)
+def global_long_run_risk(gamma):
+    return dm.models.LongRunRisk(gamma=gamma, solution="global").prices()
+
+
+@kernel((30,), lanes=True)
+def habit(gamma):
+    return dm.models.Habit(gamma=gamma).fragility()
+
+
+@kernel((3000,), lanes=True, most_passes=2000)
+def annual_samples(seed):
+    return dm.models.LongRunRisk.bansal_yaron().simulate_annual(jax.random.key(seed.astype(int)), 80)

@@ -72,7 +72,7 @@ def test_fits_of_several_sizes_keep_their_coverage_when_loaded(tmp_path):
         coverage = summary.query("measure == 'coverage'")
         assert coverage["n"].tolist() == [12, 40]
         assert np.all(np.abs(coverage["estimate"] - level) < 3 * coverage["error"])
-        assert dm.load_sweep(tmp_path).summary({"m": 0.0}, level).equals(summary)
+        pd.testing.assert_frame_equal(dm.load_sweep(tmp_path).summary({"m": 0.0}, level), summary)
     assert r"fit.m coverage" in pickle.loads(pickle.dumps(dm.load_sweep(tmp_path))).to_latex({"m": 0.0})
 
 
