@@ -12,7 +12,7 @@ from darkmatter_jax.sweeps.kernel import Done, Kernel, Work
 from darkmatter_jax.sweeps.remote import RemoteWorkers
 from darkmatter_jax.sweeps.study import Study
 
-_MOST_GROWTH = 16
+_MOST_GROWTH = 64
 # Tasks shrink towards the end, so that all workers finish together, but only to this share of their usual duration.
 _SHORTEST = 0.05
 
@@ -74,8 +74,9 @@ def workers(study: Study, lanes: int, chunk_size: int | None, executor: Executor
 class _Pace:
     """Chooses the length of each task from how long the last one took."""
 
-    def __init__(self, pool: Workers) -> None:
+    def __init__(self, pool: Workers, lanes: int) -> None:
         self._pool = pool
+        self._lanes = lanes
         self._unit = pool.unit
         self._usual = pool.unit
         self._least = pool.unit
@@ -87,7 +88,7 @@ class _Pace:
         return max(self._pool.slots, len(self._places))
 
     def length(self, left: int) -> int:
-        share = max(left // (2 * self.slots), min(self._least, left // self.slots), 1)
+        share = max(left // (2 * self.slots), min(self._least, self._lanes // (2 * self.slots)), 1)
         return self._unit * -(-min(self._usual, share) // self._unit)
 
     def observe(self, lanes: int, done: Done) -> None:
@@ -120,7 +121,7 @@ def _pieces(gaps: list[range], chunk_size: int | None, pace: _Pace) -> Iterator[
 
 def completed(pool: Workers, gaps: list[range], chunk_size: int | None) -> Generator[tuple[Task, range]]:
     """Run the lanes in the gaps. Yield each task as it ends, with the chunk that it completes or an empty range."""
-    pace = _Pace(pool)
+    pace = _Pace(pool, sum(map(len, gaps)))
     pieces = _pieces(gaps, chunk_size, pace)
     pending: dict[Future[Any], _Piece] = {}
     finished: collections.Counter[range] = collections.Counter()
