@@ -105,10 +105,6 @@ class Printable(eqx.Module):
         names = self.main_fields or [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
         return {name: value for name in names if not isinstance(value := getattr(self, name), str | int | tuple)}
 
-    def half_widths(self, level: float) -> dict[str, Any]:
-        """The half-widths of any confidence intervals, laid out like the estimates in ``tidy``."""
-        return {}
-
     def interval_laws(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The scale and the degrees of freedom of each Student interval, laid out like the estimates in ``tidy``."""
         return {}, {}

@@ -181,9 +181,6 @@ class Fit(Printable):
         multiplier = self._uncertainty.multiplier(require_level(level))
         return [(multiplier.T * se.T).T for se in self._se]
 
-    def half_widths(self, level: float) -> dict[str, Any]:
-        return {"params": self.layout.structure(self._half_widths(level))}
-
     def interval_laws(self) -> tuple[dict[str, Any], dict[str, Any]]:
         df = [np.broadcast_to(np.transpose(self._uncertainty.df), se.shape[::-1]).T for se in self._se]
         return {"params": self.se}, {"params": self.layout.structure(df)}

@@ -3,6 +3,7 @@
 Their bodies are our own closures, which reach a user's code only through a traced ``Program``.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from darkmatter_jax.runtime.compilation import self_contained
 from darkmatter_jax.status import is_traced
 
 State = TypeVar("State")
+
+_FUSED_STEPS = 32
 
 
 def repeat(unfinished: Callable[[State], Any], advance: Callable[[State], State], state: State, reads: Any) -> State:
@@ -40,6 +43,15 @@ def collect(
         state, output = advance(state, step)
         outputs.append(output)
     return state, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
+
+
+def long_scan(advance: Callable[[State, Any], tuple[State, Any]], state: State, inputs: Any) -> tuple[State, Any]:
+    """``lax.scan`` for many cheap steps, as in a simulation.
+
+    A GPU takes longer to launch such a step than to run it, so there many steps are fused into each launch.
+    """
+    rolled = functools.partial(lax.scan, advance)
+    return lax.platform_dependent(state, inputs, cpu=rolled, default=functools.partial(rolled, unroll=_FUSED_STEPS))
 
 
 def progress_bar(total: int, unit: str, *, done: int = 0, hidden: bool = False) -> Any:

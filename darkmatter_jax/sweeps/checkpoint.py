@@ -103,7 +103,7 @@ class Checkpoint:
                     yield task
 
     def save_intervals(self, replications: int, arrays: Sequence[np.ndarray]) -> None:
-        """Store the widths of a finished sweep's confidence intervals."""
+        """Store a finished sweep's confidence intervals."""
         self._save_arrays(f"intervals-{replications}.npz", arrays)
 
     def intervals(self, replications: int) -> list[np.ndarray] | None:

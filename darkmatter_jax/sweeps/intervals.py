@@ -1,62 +1,55 @@
-"""The half-widths of a sweep's confidence intervals: from its result objects, or as a checkpoint keeps them."""
+"""The confidence intervals of the fits in a sweep, in a form that a checkpoint can keep for any level."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from statistics import NormalDist
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from darkmatter_jax.inputs.checks import require
 from darkmatter_jax.report import Printable
 from darkmatter_jax.sweeps.trees import merged, named
 
-HalfWidths = Callable[[float], Any]
-"""From a level to a tree of half-widths, laid out like the estimates."""
 
-_STORED_LEVELS = (0.8, 0.9, 0.95, 0.99)
-
-
-def of_output(node: Any, level: float) -> Any:
-    """The half-widths of every fit in an output."""
+def _laws(node: Any, part: int) -> Any:
     if isinstance(node, Printable):
-        return node.half_widths(level)
+        return node.interval_laws()[part]
     node = node._asdict() if hasattr(node, "_asdict") else node
     if isinstance(node, Mapping):
-        return {str(name): of_output(child, level) for name, child in node.items() if child is not None}
-    return [of_output(child, level) for child in node if child is not None] if isinstance(node, list | tuple) else {}
+        return {name: _laws(child, part) for name, child in node.items()}
+    return [_laws(child, part) for child in node if child is not None] if isinstance(node, list | tuple) else {}
 
 
-def of_sections(outputs: Sequence[tuple[np.ndarray, Any]], shape: tuple[int, ...], level: float) -> Any:
-    """The same for pairs of cells and their output, on a grid of this shape."""
-    return merged([(cells, dict(named(of_output(output, level)))) for cells, output in outputs], shape)
+class Intervals(NamedTuple):
+    """The scale and the degrees of freedom of each estimate's Student interval, by the estimate's name."""
+
+    scales: Mapping[str, np.ndarray]
+    df: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of(cls, output: Any) -> "Intervals":
+        """Those of every fit in an output."""
+        return cls(*(dict(named(_laws(output, part))) for part in range(2)))
+
+    @classmethod
+    def of_sections(cls, outputs: Sequence[tuple[np.ndarray, Any]], shape: tuple[int, ...]) -> "Intervals":
+        """The same for pairs of cells and their output, on a grid of this shape."""
+        found = [(cells, cls.of(output)) for cells, output in outputs]
+        return cls(*(dict(merged([(cells, own[part]) for cells, own in found], shape)) for part in range(2)))
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[np.ndarray]) -> "Intervals":
+        names = json.loads(str(arrays[0]))
+        return cls(dict(zip(names, arrays[1::2], strict=True)), dict(zip(names, arrays[2::2], strict=True)))
+
+    def to_arrays(self) -> list[np.ndarray]:
+        """The names as JSON, and then the scale and the degrees of freedom for each."""
+        pairs = ((self.scales[name], self.df[name]) for name in self.scales)
+        return [np.array(json.dumps(list(self.scales))), *(array for pair in pairs for array in pair)]
+
+    def half_widths(self, level: float) -> dict[str, np.ndarray]:
+        from scipy.special import stdtrit  # slow to import
+
+        return {name: scale * stdtrit(self.df[name], (1 + level) / 2) for name, scale in self.scales.items()}
 
 
-def to_arrays(half_widths: HalfWidths) -> list[np.ndarray]:
-    """The estimates' names, and then an array for each with a leading axis of levels. Empty if there are none."""
-    tables = [dict(named(half_widths(level))) for level in _STORED_LEVELS]
-    arrays = [np.stack([table[name] for table in tables]) for name in tables[0]]
-    return [np.array(json.dumps(list(tables[0]))), *arrays] if arrays else []
-
-
-def from_arrays(stored: Sequence[np.ndarray], level: float) -> Any:
-    """The half-widths at any level, exact at the stored ones.
-
-    The log ratio of Student's quantile to the normal quantile z is almost a line in z², so a cubic joins them closely.
-    """
-    require(
-        level <= max(_STORED_LEVELS),
-        f"A loaded sweep has intervals up to the level {max(_STORED_LEVELS)}. Repeat its call to get any other.",
-    )
-    *nodes, z = (NormalDist().inv_cdf((1 + each) / 2) for each in (*_STORED_LEVELS, level))
-    weights = [
-        np.prod([(z**2 - other**2) / (node**2 - other**2) for other in nodes if other != node]) for node in nodes
-    ]
-
-    def at_level(widths: np.ndarray) -> np.ndarray:
-        if level in _STORED_LEVELS:
-            return widths[_STORED_LEVELS.index(level)]
-        ratios = (widths.T / nodes) / np.where(widths[0] > 0, widths[0], np.inf).T[..., None]
-        return z * widths[0] * np.prod(np.where(ratios > 0, ratios, 1) ** weights, axis=-1).T
-
-    return dict(zip(json.loads(str(stored[0])), map(at_level, stored[1:]), strict=True))
+NO_INTERVALS = Intervals({}, {})

@@ -14,7 +14,7 @@ from darkmatter_jax.inputs.checks import listing, require_level
 from darkmatter_jax.inputs.parameters import element_names
 from darkmatter_jax.status import Status
 from darkmatter_jax.sweeps.grid import Grid
-from darkmatter_jax.sweeps.intervals import HalfWidths
+from darkmatter_jax.sweeps.intervals import NO_INTERVALS, Intervals
 from darkmatter_jax.sweeps.table import paper_table
 from darkmatter_jax.sweeps.trees import named
 
@@ -32,14 +32,14 @@ class Sweep:
         tidy: The same as plain dicts and lists of arrays, with each result object reduced to its main fields.
         grid: The cells.
         replications: How many times each cell was run.
-        half_widths: A function from a level to the half-widths of the fits' confidence intervals.
+        intervals: What the fits' confidence intervals are made from.
     """
 
     values: Any
     tidy: Any
     grid: Grid
     replications: int
-    half_widths: HalfWidths = dataclasses.field(default_factory=lambda: lambda _: {})
+    intervals: Intervals = NO_INTERVALS
 
     def _columns(self, tree: Any) -> dict[str, np.ndarray]:
         """Each element of each array, with shape (cells, replications)."""
@@ -87,8 +87,6 @@ class Sweep:
                 columns[name] = np.where((overall if owner is None else statuses[owner]) == Status.OK, column, np.nan)
         return columns
 
-    _successes = successes
-
     @property
     def failures(self) -> dict[Status, int]:
         """How many runs failed, by the first status in their output that is not OK."""
@@ -124,7 +122,7 @@ class Sweep:
 
     def _outcomes(self, truth: Any, level: float) -> Iterator[tuple[str, str, np.ndarray]]:
         """Each quantity and measure, with its (cells, replications) outcomes. NaN marks a lane that does not count."""
-        columns, widths = self._columns(self.tidy), self._columns(self.half_widths(level))
+        columns, widths = self._columns(self.tidy), self._columns(self.intervals.half_widths(level))
         true = {} if truth is None else self._true_columns(truth)
         unused, successes = set(true), self.successes()
         for name, column in columns.items():

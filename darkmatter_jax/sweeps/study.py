@@ -19,7 +19,7 @@ from jax import Array
 from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.parameters import Layout
 from darkmatter_jax.runtime.pytrees import content
-from darkmatter_jax.runtime.randomness import USE_THE_KEY, reads_key
+from darkmatter_jax.runtime.randomness import USE_THE_KEY, hold_same_numbers, reads_key
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.sweeps.checkpoint import digest
 from darkmatter_jax.sweeps.grid import Grid, Section
@@ -144,6 +144,12 @@ class Study:
             raise ValueError(
                 f"The function's output does not depend on its key, so all replications would be equal. {USE_THE_KEY} "
                 "If nothing is random, leave `replications` at 1."
+            )
+        if not all(hold_same_numbers(program, self._trace(section).program) for section, program, _ in self.variants):
+            raise ValueError(
+                "The function reads numbers that change from call to call and do not come from its key, as NumPy's "
+                f"random numbers do. They would be the same in every replication. {USE_THE_KEY} Make any that should "
+                "stay the same outside the function."
             )
 
 

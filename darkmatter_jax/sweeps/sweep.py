@@ -1,7 +1,6 @@
 """Run a sweep, or load a finished one."""
 
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -21,9 +20,9 @@ from darkmatter_jax.inputs.checks import (
 from darkmatter_jax.runtime.allowance import free_host_memory
 from darkmatter_jax.runtime.loops import progress_bar
 from darkmatter_jax.status import is_traced
-from darkmatter_jax.sweeps import intervals
 from darkmatter_jax.sweeps.checkpoint import Checkpoint, Task
 from darkmatter_jax.sweeps.grid import Grid, as_grid
+from darkmatter_jax.sweeps.intervals import Intervals
 from darkmatter_jax.sweeps.result import Sweep
 from darkmatter_jax.sweeps.study import Function, Output, Study, study_of
 from darkmatter_jax.sweeps.trees import Outline, merged, rebuilt
@@ -71,7 +70,7 @@ def _result(arrays: list[np.ndarray], outlines: Sequence[Outline], grid: Grid, s
         leaves = [array.reshape(*grid.shape, *array.shape[1:]) for array in by_cell]
         values = first.output(leaves)
         tidy = rebuilt(first.layout, leaves.__getitem__)
-        half_widths = functools.partial(intervals.of_output, values)
+        intervals = Intervals.of(values)
     else:
         # A result object describes one sample size and one estimator, so only its main fields can span several.
         tidied = []
@@ -81,9 +80,8 @@ def _result(arrays: list[np.ndarray], outlines: Sequence[Outline], grid: Grid, s
             tidied.append((section.cells, rebuilt(outline.layout, leaves.__getitem__)))
             outputs.append((section.cells, outline.output(leaves)))
         values = tidy = merged(tidied, grid.shape)
-        half_widths = functools.partial(intervals.of_sections, outputs, grid.shape)
-    half_widths = functools.partial(intervals.from_arrays, stored) if stored else half_widths
-    return Sweep(values, tidy, grid, replications, half_widths)
+        intervals = Intervals.of_sections(outputs, grid.shape)
+    return Sweep(values, tidy, grid, replications, Intervals.from_arrays(stored) if stored else intervals)
 
 
 def _claimed(folder: str | os.PathLike[str], study: Study, replications: int) -> Checkpoint:
@@ -180,8 +178,8 @@ def sweep(
     store = None if checkpoint is None else _claimed(checkpoint, study, replications)
     _run(study, arrays, chunk_size, store, executor)
     result = _result(arrays, outlines, study.grid)
-    if store and not store.intervals(replications) and (widths := intervals.to_arrays(result.half_widths)):
-        store.save_intervals(replications, widths)
+    if store and result.intervals.scales and not store.intervals(replications):
+        store.save_intervals(replications, result.intervals.to_arrays())
     return result
 
 

@@ -13,6 +13,7 @@ import darkmatter_jax as dm
 from darkmatter_jax.numerics import linalg
 from darkmatter_jax.runtime import allowance, batching
 from darkmatter_jax.runtime.batching import map_in_chunks, map_lanes
+from darkmatter_jax.runtime.loops import long_scan
 
 
 def lowered(function, platform, *shapes):
@@ -29,6 +30,14 @@ def test_the_width_follows_the_platform_that_a_trace_is_compiled_for():
 
     assert width("cpu") == 4
     assert 8 * 512**2 * width("cuda") == 2**28
+
+
+def test_a_long_scan_is_unrolled_for_a_gpu_only():
+    def path(shocks):
+        return long_scan(lambda level, shock: (level / 2 + shock, level), 0.0, shocks)[1]
+
+    assert_allclose(path(np.ones(4)), [0, 1, 1.5, 1.75])
+    assert lowered(path, "cuda", (999,)).count("call") > 30 + lowered(path, "cpu", (999,)).count("call")
 
 
 def test_a_cpu_factorises_one_matrix_at_a_time_whatever_the_default_backend(monkeypatch):

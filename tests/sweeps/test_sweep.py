@@ -72,6 +72,8 @@ def test_outputs_whose_names_collide_keep_their_columns():
         lambda key, rng: rng.normal(size=9).mean(),
         lambda key, rng: jax.random.normal(KEY),
         lambda key, rng: jax.jit(lambda key, x: 2 * x)(key, 1.0),
+        lambda key, rng: rng.normal(size=9) @ jax.random.normal(key, (9,)),
+        lambda key, rng: rng.normal() * jax.random.normal(key),
     ],
 )
 def test_replications_that_would_repeat_their_random_numbers_are_refused(study, rng):
@@ -127,6 +129,8 @@ def test_the_summary_of_a_monte_carlo_study():
     for row, nominal in [(("fit.params.m", "coverage"), 0.95), (("fit.j_test.pvalue", "rejection rate"), 0.05)]:
         assert abs(rows.loc[(1, *row), "estimate"] - nominal) < 3 * rows.loc[(1, *row), "error"]
         assert rows.loc[(-1, *row), "count"] == 0
+    low, high = (np.asarray(end["m"])[0, 0] for end in result.values["fit"].confidence_interval())
+    assert rows.loc[(1, "fit.params.m", "coverage"), "estimate"] == np.mean((low <= 3) & (high >= 3))
     assert rows.loc[(-1, "fit.status", "NOT_FINITE"), "estimate"] == 1
     with pytest.raises(ValueError, match="`truth` names 'mu'"):
         result.summary({"mu": 0})
