@@ -48,11 +48,7 @@ def _batched(factors: T) -> tuple[T, Any]:
 
 
 def product(left: Array, right: Array) -> Array:
-    """``left @ right`` for small matrices, of which a ``vmap`` may batch the left one alone.
-
-    For a GPU, JAX 0.10 merges the lanes of such a left factor with its rows, and cannot compile the product if the
-    factor is stored by columns, as a factorisation's result is. A sum of products also fuses with its neighbours.
-    """
+    """``left @ right`` for small matrices, as a sum of products, which fuses with its neighbours."""
     return jnp.sum(left[:, :, None] * right, axis=1)
 
 
@@ -84,8 +80,7 @@ def _lower_half(symmetric: Array) -> Array:
 @_lane_by_lane
 def whitener(covariance: Array) -> Array:
     """The lower triangular W with W S W' = I, or NaN if S is not positive definite."""
-    # Solving for W' leaves W stored by rows, so that `W @ matrix` needs no `product`.
-    return solve_triangular(jnp.linalg.cholesky(covariance), jnp.eye(len(covariance)), trans="T", lower=True).T
+    return solve_triangular(jnp.linalg.cholesky(covariance), jnp.eye(len(covariance)), lower=True)
 
 
 @whitener.defjvp

@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.extend.core import JaxprEqn, get_opaque_trace_state
 
+from darkmatter_jax.runtime.products import mend_products
+
 Core = TypeVar("Core", bound=Callable[..., Any])
 
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
@@ -114,6 +116,7 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if not is_direct():
+            mend_products()
             with self_contained():
                 return nested(*arguments)
         _kept.make_room()
