@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -78,14 +79,32 @@ def _end_slopes(terms: int) -> np.ndarray:
     return degrees**2.0 * np.stack([degrees % 2, 1 - degrees % 2])
 
 
+def _chebyshev(x: Array, degrees: np.ndarray) -> Basis:
+    """Tₖ(x), by doubling: each binary digit of k takes (Tₙ, Tₙ₊₁) to the pair at 2n or 2n + 1. It needs no loop."""
+    current = jnp.ones_like(x)
+    following = x
+    for digit in reversed(range(int(degrees.max()).bit_length())):
+        is_odd = (degrees >> digit) % 2 == 1
+        middle = 2 * current * following - x
+        doubled = 2 * jnp.where(is_odd, following, current) ** 2 - 1
+        current = jnp.where(is_odd, middle, doubled)
+        following = jnp.where(is_odd, doubled, middle)
+    return current
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _basis(position: Array, terms: int) -> Basis:
     inside, rest = _split(position, terms)
+    column = (terms,) + (1,) * position.ndim
+    odd, even = _end_slopes(terms).reshape(2, *column)
+    return _chebyshev(inside, np.arange(terms).reshape(column)) + odd * rest + even * jnp.abs(rest)
 
-    def advance(pair: tuple[Array, Array], slopes: Array) -> tuple[tuple[Array, Array], Array]:
-        before, current = pair
-        return (current, 2 * inside * current - before), current + slopes[0] * rest + slopes[1] * jnp.abs(rest)
 
-    return lax.scan(advance, (inside, jnp.ones_like(inside)), _end_slopes(terms).T)[1]
+@_basis.defjvp
+def _basis_jvp(terms: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Basis, Basis]:
+    """One slope serves every direction, so neither many parameters nor a backward pass repeats the doubling."""
+    slope = jax.jvp(lambda position: _basis.fun(position, terms), primals, (jnp.ones_like(primals[0]),))[1]
+    return _basis(*primals, terms), slope * tangents[0]
 
 
 def sum_of_products(first: Array, second: Array, axis: int) -> Array:
