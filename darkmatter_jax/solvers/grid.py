@@ -19,6 +19,10 @@ Columns = Mapping[str, Any]
 """Arrays by name, whose shapes broadcast together."""
 Basis = Float[Array, "terms *points"]
 
+# Beyond its range a series goes on along its chord over this last stretch of positions. The tangent at the end would
+# magnify the highest terms by the square of their degree, and make collocation unstable where the state flows out.
+_CHORD = 0.06
+
 
 class State(eqx.Module):
     """The range of one state variable, and how many nodes cover it.
@@ -66,17 +70,17 @@ def _roots(count: int) -> np.ndarray:
 def _split(position: Array, terms: int) -> tuple[Array, Array]:
     """A position as the part that the polynomials see, which levels off just past ±1, and the rest.
 
-    Polynomials explode outside their range. The rest goes on at the end's slope, and two derivatives stay continuous.
+    Polynomials explode outside their range. The rest goes on in a line, and two derivatives stay continuous.
     """
     beyond = position - jnp.clip(position, -1, 1)
-    rest = beyond - beyond / jnp.sqrt(1 + (terms**2 * beyond) ** 2)
+    rest = beyond - beyond / jnp.sqrt(1 + (10 * terms**2 * beyond) ** 2)
     return position - rest, rest
 
 
 def _end_slopes(terms: int) -> np.ndarray:
-    """The slopes of the odd polynomials at either end, and of the even ones at the upper end."""
+    """The slopes of the odd polynomials beyond either end, and of the even ones beyond the upper end."""
     degrees = np.arange(terms)
-    return degrees**2.0 * np.stack([degrees % 2, 1 - degrees % 2])
+    return (1 - np.cos(degrees * np.arccos(1 - _CHORD))) / _CHORD * np.stack([degrees % 2, 1 - degrees % 2])
 
 
 def _chebyshev(x: Array, degrees: np.ndarray) -> Basis:

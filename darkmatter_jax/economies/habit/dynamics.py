@@ -17,10 +17,11 @@ from darkmatter_jax.runtime.compilation import compiled_with_static
 from darkmatter_jax.shapes import Scalar
 from darkmatter_jax.solvers import Claim, Markov, Normal, State, price_ratio
 
-NODES = (32,)
+NODES = (40,)
 # The grid ends where a path that reaches it has been discounted by about the exponential of this.
 _DISCOUNT_AT_END = 15.0
-_NEAREST_END, _FARTHEST_END = 30.0, 3000.0
+_NEAREST_END = 30.0
+_FARTHEST_END = 3000.0
 
 
 class Monthly(NamedTuple):
@@ -75,10 +76,10 @@ def chain(p: Values, nodes: tuple[int, ...] = NODES) -> Markov:
     premium = month.sigma_d * p["correlation"] * jnp.sqrt(p["gamma"] * (1 - month.phi))
     reach = _DISCOUNT_AT_END * (1 - month.phi) / 2
     end = _NEAREST_END + reach / (premium + reach / _FARTHEST_END)
-    # One month's shock can carry s past s_max, by about the variance of the shock to u.
-    spread = (1 - month.phi) / p["gamma"]
-    high = month.log_surplus(month.surplus) + 4 * spread
-    state = State(month.log_surplus(end), high, *nodes, focus=high, scale=0.3)
+    # The nodes crowd at the kink in λ, at s_max. A shock can carry s past it, by about the variance of the shock to u.
+    s_max = month.log_surplus(month.surplus)
+    high = s_max + 4 * (1 - month.phi) / p["gamma"]
+    state = State(month.log_surplus(end), high, *nodes, focus=s_max, scale=0.2)
     return Markov({"log_surplus": state}, {"consumption": Normal(7), "dividends": Normal(1)}, transition)
 
 
