@@ -167,9 +167,9 @@ class Economy(eqx.Module):
         return ""
 
     @property
-    @abc.abstractmethod
     def model(self) -> Model:
         """The baseline moments and the restrictions, for data laid out as ``simulate`` returns it."""
+        raise ValueError(f"{type(self).__name__} has no `model`. Give it a dm.Model of the columns that it simulates.")
 
     @abc.abstractmethod
     def simulate(self, key: Array, n: int) -> Any:
@@ -263,7 +263,7 @@ class Economy(eqx.Module):
         require_model(self.model)
         integrate = method == "quadrature" or (method is None and self._still_applies("quadrature"))
         if integrate and (result := self._by_quadrature(feature)) is not None:
-            return self._annotated(result)
+            return result
         require(method != "quadrature", f"{type(self).__name__} has no `quadrature`. Leave `method` unset.")
         key = jax.random.key(0) if key is None else key
         options: dict[str, Any] = {"key": key, "paths": paths, "periods": periods, "valid": self.is_valid}
@@ -282,7 +282,13 @@ class Economy(eqx.Module):
             # A failure is worked out again outside compiled code, where it can be explained.
             if result is None or not has_failed(result):
                 return result
-        return _integrate(self, feature)
+        return self._integrate(feature)
+
+    def _integrate(self, feature: Feature | None) -> Fragility | None:
+        if (rule := self.quadrature()) is None:
+            return None
+        weights = self.checked(as_real(rule[1], "The quadrature's weights"))
+        return self._annotated(population_fragility(self.model, self.params, rule[0], weights, feature))
 
     def _annotated(self, result: Fragility) -> Fragility:
         """The result with what its reader should know, and in a failed lane with the reason."""
@@ -292,7 +298,7 @@ class Economy(eqx.Module):
                 f"The states count as observed, and returns carry added noise. The dark matter is inversely "
                 f"proportional to the square of its size `{self.added_noise}`, so it is no property of the economy."
             )
-        changes: dict[str, Any] = {"note": " ".join(notes)} if notes and hasattr(result, "note") else {}
+        changes: dict[str, Any] = {"note": " ".join(notes)} if notes else {}
         if is_traced(result.status) and _solutions(self.equilibrium):
             changes["status"] = jnp.where(self.is_valid, result.status, self.status)
         return dataclasses.replace(result, **changes) if changes else result
@@ -304,16 +310,9 @@ def _solutions(equilibrium: Any) -> list[Solution]:
     return sorted((leaf for leaf in leaves if isinstance(leaf, Solution)), key=lambda leaf: isinstance(leaf, Claim))
 
 
-def _integrate(economy: Economy, feature: Feature | None) -> Fragility | None:
-    if (rule := economy.quadrature()) is None:
-        return None
-    weights = economy.checked(as_real(rule[1], "The quadrature's weights"))
-    return population_fragility(economy.model, economy.params, rule[0], weights, feature)
-
-
 @compiled
 def _integrate_pure(economy: Economy) -> Fragility | None:
-    return _integrate(economy.replace(), None)
+    return economy.replace()._integrate(None)
 
 
 @compiled
@@ -329,9 +328,8 @@ def preference_roles(preferences: str, uncertain: tuple[str, ...], known: tuple[
 
 
 def refined_if_coarse(solve: Callable[[Values, tuple[int, ...]], T], p: Values, nodes: tuple[int, ...]) -> T:
-    """``solve(p, nodes)``, or in a direct call where those prove too few, the same with half as many again."""
+    """``solve(p, nodes)``, or in a direct call where that fails, the same with half as many again."""
     solved = solve(p, nodes)
-    too_few = (Status.COARSE_GRID, Status.NO_CONVERGENCE)
-    if not is_traced(solved) and any(int(solution.status) in too_few for solution in _solutions(solved)):
+    if any(map(has_failed, _solutions(solved))):
         return solve(p, tuple(count * 3 // 2 for count in nodes))
     return solved

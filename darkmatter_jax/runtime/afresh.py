@@ -5,14 +5,11 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array
-from jax.extend.core import get_opaque_trace_state
 
-from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.compilation import compiled, is_direct
 from darkmatter_jax.runtime.tracing import Program, trace
 
 T = TypeVar("T")
-
-_OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 
 
 @compiled
@@ -22,7 +19,7 @@ def _run(program: Program) -> list[Array]:
 
 def traced_afresh(compute: Callable[[], T]) -> T:
     """``compute()``. A direct call traces it every time and compiles it once, and a caller's trace takes it in."""
-    if get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS:
+    if not is_direct():
         return compute()
     structures = []
 

@@ -9,11 +9,13 @@ wealth has α = 1 − γ and χ = 1 − 1/ψ, and its payoff is consumption grow
 are ordinary points. Solving for the log keeps the price positive, and takes few nodes because it is nearly linear.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
@@ -122,7 +124,7 @@ class _Equations(NamedTuple):
 
 def _lane_by_lane(function: Callable[..., Any]) -> Callable[..., Any]:
     """On a CPU a lane then stays in the cache, waits for no other, and makes no batched call to LAPACK."""
-    return sequential_vmap(function) if jax.default_backend() == "cpu" else function
+    return functools.partial(lax.platform_dependent, cpu=sequential_vmap(function), default=function)
 
 
 def _newton(equations: _Equations) -> tuple[Array, Code]:
@@ -141,7 +143,11 @@ def _newton(equations: _Equations) -> tuple[Array, Code]:
         implied, jacobian = equations.linearised(equations.following(coefficients))
         step = jnp.linalg.solve(jacobian, implied - at_nodes @ coefficients)
         length = jnp.abs(at_nodes @ step).max()
-        moved = coefficients + step / jnp.maximum(jnp.abs(recursion.chi) * length / _LONGEST_STEP, 1)
+        # The level is capped apart from the shape. Risk shows only in the shape, so a search that a long step in
+        # the level held back there would go on ignoring risk, and run away.
+        is_level = np.arange(len(step)) == 0
+        lengths = jnp.where(is_level, jnp.abs(step), jnp.abs(at_nodes @ step - step[0]).max())
+        moved = coefficients + step / jnp.maximum(jnp.abs(recursion.chi) * lengths / _LONGEST_STEP, 1)
         return jnp.where(jnp.isfinite(length), moved, coefficients), length, steps + 1
 
     start = jnp.zeros(len(at_nodes)), jnp.ones(()), jnp.zeros((), int)

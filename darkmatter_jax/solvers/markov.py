@@ -12,6 +12,7 @@ from jaxtyping import Float
 from darkmatter_jax.inputs.checks import listing, require, require_64_bit, require_count, require_key
 from darkmatter_jax.numerics.normals import normals
 from darkmatter_jax.runtime.afresh import traced_afresh
+from darkmatter_jax.runtime.tracing import trace
 from darkmatter_jax.shapes import Scalar
 from darkmatter_jax.solvers.grid import Columns, Grid, State
 from darkmatter_jax.solvers.shocks import Discrete, Normal
@@ -121,12 +122,19 @@ class Markov:
         """The states at the start of each period. Time is the first axis."""
         shape = next(iter(variates.values())).shape[1:]
 
-        def advance(states: Columns, variates: Columns) -> tuple[Columns, Columns]:
-            period = self._drawn(states, variates)
-            return {name: jnp.broadcast_to(period[NEXT + name], shape) for name in states}, states
+        names = self.grid.names
 
-        first = {name: jnp.full(shape, start[name], float) for name in self.grid.names}
-        return dict(lax.scan(advance, first, variates)[1])
+        def following(arrays: list[Array], _: Any) -> list[Array]:
+            states = dict(zip(names, arrays, strict=False))
+            period = self._drawn(states, dict(zip(variates, arrays[len(names) :], strict=True)))
+            return [jnp.broadcast_to(period[NEXT + name], shape) for name in names]
+
+        # As a program, the transition takes its numbers from outside the loop, so new values compile nothing.
+        step = trace(following, [shape] * (len(names) + len(variates)), differentiable=False)
+        step = jax.tree.map(jnp.asarray, step)
+        first = [jnp.full(shape, start[name], float) for name in names]
+        _, path = lax.scan(lambda states, drawn: (step([*states, *drawn]), states), first, list(variates.values()))
+        return dict(zip(names, path, strict=True))
 
     def visits(self) -> Visits:
         """Draws from the stationary distribution, by a simulation whose shocks never change."""
@@ -155,10 +163,12 @@ class Markov:
         """
         n = require_count("n", n, 1)
         burn_in = require_count("burn_in", burn_in, 0)
-        keys = jax.random.split(require_key(key), len(self.shocks))
+        key = require_key(key)
+        require(start is None or set(self.grid.names) <= set(start), f"`start` needs {listing(self.grid.names)}.")
 
         def compute() -> dict[str, Array]:
-            variates = {name: normals(key, (burn_in + n,)) for name, key in zip(self.shocks, keys, strict=True)}
+            keys = dict(zip(self.shocks, jax.random.split(key, len(self.shocks)), strict=True))
+            variates = {name: normals(keys[name], (burn_in + n,)) for name in keys}
             # Only the states need a loop. All else is then worked out for every period at once.
             path = self._path(self._centre() if start is None else start, variates)
             period = self._drawn(*jax.tree.map(lambda column: column[burn_in:], (path, variates)))

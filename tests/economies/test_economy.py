@@ -55,6 +55,7 @@ class LongRun(Signals):
         return data | {"x": 0.956 * self.params["theta"] + 0.044 * data["x"] + noise}
 
 
+@pytest.mark.slow
 def test_a_slow_component_leaves_no_bias_beyond_the_stated_error():
     def measure(key, point):
         return LongRun(**point).fragility(key=key, periods=8192)
@@ -77,6 +78,48 @@ def test_a_changed_simulator_does_not_get_its_parents_quadrature():
     result, variance = Noisier().fragility(**SMALL), 0.1914**2 * (1 - 0.59**2)
     exact = RareDisaster().fragility().dark_matter * variance / (variance + 0.3**2)
     assert abs(result.dark_matter - exact) < 4 * result.monte_carlo_error
+
+
+class Noise:
+    def simulate(self, key, n):
+        return Noisier(**self.params).simulate(key, n)
+
+
+def test_nor_does_one_that_is_mixed_in_unless_it_asks_again():
+    class Mixed(Noise, RareDisaster):
+        pass
+
+    class Confirmed(Mixed):
+        quadrature = RareDisaster.quadrature
+
+    assert Mixed().fragility(**SMALL).monte_carlo_error > 0
+    assert Confirmed().fragility().monte_carlo_error == Mixed().fragility(method="quadrature").monte_carlo_error == 0
+
+
+def test_a_subclass_of_a_pure_economy_may_read_globals(monkeypatch):
+    class Reading(RareDisaster):
+        def quadrature(self):
+            nodes, weights = super().quadrature()
+            return nodes | {"excess_return": SLOPE * nodes["excess_return"]}, weights
+
+    before = Reading().fragility().worst_case
+    monkeypatch.setitem(globals(), "SLOPE", 1.0)
+    assert before != Reading().fragility().worst_case == pytest.approx(float(RareDisaster().fragility().worst_case))
+
+
+def test_an_economy_is_solved_once_and_prints_its_values():
+    solved = []
+
+    class Solved(Signals):
+        def solve(self, params):
+            solved.append(params)
+            return 2 * params["theta"]
+
+    economy = Solved(theta=3)
+    assert (economy.equilibrium, economy.status, economy.replace(theta=4).equilibrium) == (6, dm.Status.OK, 8)
+    assert jax.jit(lambda theta: economy.replace(theta=theta).equilibrium)(5.0) == 10
+    assert len(solved) == 3
+    assert repr(economy) == "Solved(theta=3.0, root=0.5, noise=1.0)"
 
 
 class NoSlope(Uncorrelated):

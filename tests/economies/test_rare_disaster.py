@@ -98,3 +98,13 @@ def test_the_bill_rate_model_matches_four_of_its_moments():
     economy = dm.models.BillRate(gamma=5)
     means = {name: column.mean() / column.std() for name, column in economy.model(economy.params, economy.data).items()}
     assert [name for name, mean in means.items() if abs(mean) > 1e-12] == ["slope"]
+
+
+@pytest.mark.slow
+def test_a_point_with_no_calibration_leaves_the_gradient_of_the_others():
+    def worst_case(b, xi):
+        return RareDisaster(b=b).equal_premium_curve(xi, 0.06).worst_case[0]
+
+    slope = jax.jit(jax.grad(worst_case))
+    assert_allclose(slope(3.0, np.array([5.0, 3.0])), slope(3.0, np.array([5.0, 6.0])))
+    assert np.isfinite(slope(3.0, np.array([5.0, 2.0])))

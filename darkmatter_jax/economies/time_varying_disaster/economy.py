@@ -6,10 +6,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from darkmatter_jax.covariance import Covariance, Robust
 from darkmatter_jax.economies.economy import Economy, Prices, Values, preference_roles
+from darkmatter_jax.economies.time_varying_disaster.draws import draw_disasters, draw_intensities
 from darkmatter_jax.economies.time_varying_disaster.solution import (
     Intensity,
     Solution,
@@ -96,47 +97,12 @@ def _outcomes(p: Values, solution: Solution, drawn: tuple[Array, ...], shocks: A
     }
 
 
-def _draw_intensities(law: Intensity, key: Array, years: int) -> Array:
-    """An exact path of ``years`` + 1 values, from variates that are all drawn before the loop.
-
-    A gamma of Poisson(m) shape is 0 if the first arrival E comes after m. Otherwise it is half a χ² on two degrees
-    of freedom with noncentrality 2(m − E).
-    """
-    gamma_key, arrival_key, normal_key = jax.random.split(key, 3)
-    gammas = jax.random.gamma(gamma_key, law.shape, (years + 1,))
-
-    def advance(intensity: Array, draws: tuple[Array, ...]) -> tuple[Array, Array]:
-        gamma, arrival, first, second = draws
-        left = law.persistence * intensity / law.scale - arrival
-        mixed = ((first + jnp.sqrt(2 * jnp.where(left > 0, left, 1))) ** 2 + second**2) / 2
-        return law.scale * (gamma + jnp.where(left > 0, mixed, 0)), intensity
-
-    draws = gammas[1:], jax.random.exponential(arrival_key, (years,)), *normals(normal_key, (2, years))
-    last, path = lax.scan(advance, law.stationary_scale * gammas[0], draws)
-    return jnp.append(path, last)
-
-
-def _draw_disasters(key: Array, intensity: Array) -> tuple[Array, Array]:
-    """Each year's Poisson count, and the sum of a unit exponential for each disaster."""
-
-    def arrive(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        key, left, count, size = state
-        key, draw_key = jax.random.split(key)
-        wait, shock = jax.random.exponential(draw_key, (2, len(left)))
-        return key, left - wait, count + (left > wait), size + (left > wait) * shock
-
-    zeros = jnp.zeros_like(intensity)
-    start = key, lax.stop_gradient(intensity), zeros, zeros
-    *_, count, size = lax.while_loop(lambda state: jnp.any(state[1] > 0), arrive, start)
-    return jnp.where(jnp.isnan(intensity), jnp.nan, count), size
-
-
 @compiled_with_static(3)
 def _simulate(p: Values, solution: Solution, key: Array, years: int) -> dict[str, Array]:
     intensity_key, disaster_key, normal_key = jax.random.split(key, 3)
     law = Intensity.of(p)
-    path = _draw_intensities(law, intensity_key, years)
-    disasters = _draw_disasters(disaster_key, path[:-1])
+    path = draw_intensities(law, intensity_key, years)
+    disasters = draw_disasters(disaster_key, path[:-1])
     # The range of the interpolation does not depend on the path, so a batch of paths sums the strips only once.
     return _outcomes(p, solution, (path[:-1], path[1:], *disasters), normals(normal_key, (2, years)), law.ceiling)
 
