@@ -127,7 +127,7 @@ class Wealth(Solution):
         return jnp.log(kappa) + chi * offset + (chi - 1) * growth + (alpha - chi) * surprise
 
 
-def _log_return(growth: Array, before: Array, after: Array) -> Array:
+def _log_return(growth: Array | float, before: Array, after: Array) -> Array:
     return growth + jnp.log(1 + jnp.exp(after)) - before
 
 
@@ -148,7 +148,7 @@ def _solved(
         (~(error <= tolerance) | (visits.outside > _MOST_OUTSIDE), Status.COARSE_GRID),
     )
     r = StateFunction(r.grid, nan_unless(status == Status.OK, r.coefficients))
-    log_ratio = r.grid.through(recursion.log_ratio(r.grid.at_nodes() @ r.coefficients.ravel()))
+    log_ratio = r.grid.through(recursion.log_ratio(jnp.dot(r.grid.at_nodes(), r.coefficients.ravel())))
     fields = {"status": status, "euler_error": euler_error, "error": error, "outside": visits.outside}
     return r, fields | {"log_ratio": log_ratio}
 

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def _read(name: str) -> np.ndarray:
-    lines = resources.files(__package__).joinpath(name).read_text("utf-8").splitlines()
+    lines = resources.files(str(__package__)).joinpath(name).read_text("utf-8").splitlines()
     return np.genfromtxt([line for line in lines if not line.startswith("#")], delimiter=",", names=True, dtype=None)
 
 

@@ -64,4 +64,4 @@ def quadrature(p: Values, solution: LogLinearSolution) -> tuple[dict[str, Array]
     states = {"x": x, "variance": jnp.broadcast_to(variances[:, None], x.shape)}
     months = dynamics.period(states, dict(zip(dynamics.shocks, shocks, strict=True)))
     nodes = with_noise(p, months | solution.along(p, months), noise)
-    return jax.tree.map(jnp.ravel, nodes), jnp.outer(variance_weights, normal_weights).ravel()
+    return jax.tree.map(jnp.ravel, nodes), (variance_weights[:, None] * normal_weights).ravel()

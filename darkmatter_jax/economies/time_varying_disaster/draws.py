@@ -15,7 +15,10 @@ def _at_fixed_quantiles(gammas: Array, shape: Scalar) -> Array:
     return gammas
 
 
-_at_fixed_quantiles.defjvps(None, lambda change, gammas, _, shape: change * lax.random_gamma_grad(shape, gammas))
+@_at_fixed_quantiles.defjvp
+def _at_fixed_quantiles_jvp(primals: tuple[Array, Scalar], tangents: tuple[Array, Scalar]) -> tuple[Array, Array]:
+    gammas = _at_fixed_quantiles(*primals)
+    return gammas, tangents[1] * lax.random_gamma_grad(primals[1], gammas)  # pyright: ignore[reportCallIssue]
 
 
 def _gamma_variates(key: Array, shape: Scalar, count: int) -> Array:
