@@ -94,13 +94,15 @@ def _fragility(result: Fragility | FragilityInterval) -> Fragility:
 
 def _place(row: str) -> int:
     """Where a row goes, so that one which only a later column has still joins its kind."""
-    kinds = ("dark matter", "worst case", "interval", "total", "fragility of", "S test", "J test")
+    kinds = ("dark matter", "worst case", "Monte Carlo", "interval", "total", "fragility of", "S test", "J test")
     return next(place for place, kind in enumerate(kinds) if row.startswith(kind))
 
 
 def _measures(result: Fragility | FragilityInterval) -> dict[str, float]:
     measured = _fragility(result)
     rows = {"dark matter": measured.dark_matter, "worst case": measured.worst_case, "total": measured.total}
+    if measured.simulated:
+        rows["Monte Carlo s.e. of both"] = measured.monte_carlo_error
     if isinstance(result, FragilityInterval):
         rows |= {f"interval, {100 * float(result.level):g}% {end}": getattr(result, end) for end in ("low", "high")}
     rows |= {

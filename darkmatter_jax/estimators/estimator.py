@@ -12,9 +12,11 @@ from jax import Array, lax
 
 from darkmatter_jax.estimators.failures import explain_failure
 from darkmatter_jax.estimators.fit import Fit
+from darkmatter_jax.estimators.simulated_moments import fit_simulation
 from darkmatter_jax.inputs.checks import require
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.moments.problem import Problem
+from darkmatter_jax.moments.simulation import SimulatedTangent, Simulation
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.pytrees import pytree, static
@@ -120,6 +122,10 @@ def run(estimator: Estimator, problem: Problem[Any], sample: Sample, optimizer: 
     require(
         len(problem.signature.free) > 0, "Every parameter is fixed, so there is nothing to estimate. See dm.s_test."
     )
+    if isinstance(problem.source, Simulation | SimulatedTangent):
+        return fit_simulation(
+            estimator, problem, sample, optimizer, lambda at: _fit_one(_Job(estimator, at, None), None)
+        )
     if problem.source.moments.values.ndim == 2:
         return _from_many(estimator, problem, optimizer)
     fit = _fit_one(_Job(estimator, problem, optimizer), None)

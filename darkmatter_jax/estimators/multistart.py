@@ -14,11 +14,13 @@ from darkmatter_jax.estimators.gmm import gmm
 from darkmatter_jax.estimators.mle import mle
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.moments.problem import Starts
+from darkmatter_jax.moments.simulation import SimulationRemarks
 from darkmatter_jax.report import Printable, Report, Table
 from darkmatter_jax.status import Status
 
 # Two estimates are one minimum if they differ by less than this many standard errors.
 _SAME = 1e-3
+_SAME_IF_SIMULATED = 0.4
 
 
 class Minima(Printable):
@@ -34,11 +36,12 @@ class Minima(Printable):
         """The starts that reached each minimum, lowest first."""
         fits = jax.device_get(self.fits)
         points = fits.last_values[:, fits.signature.free]
-        widths = _SAME * np.sqrt(np.nan_to_num(np.diagonal(fits.cov, axis1=1, axis2=2))) + 1e-12 * np.abs(points)
+        same = _SAME_IF_SIMULATED if isinstance(fits.remarks, SimulationRemarks) else _SAME
+        widths = same * np.sqrt(np.nan_to_num(np.diagonal(fits.cov, axis1=1, axis2=2))) + 1e-12 * np.abs(points)
         groups: list[list[int]] = []
         for lane in sorted(np.flatnonzero(fits.converged).tolist(), key=lambda lane: fits.objective[lane]):
-            same = (group for group in groups if np.all(np.abs(points[lane] - points[group[0]]) <= widths[lane]))
-            if (group := next(same, None)) is None:
+            reached = (group for group in groups if np.all(np.abs(points[lane] - points[group[0]]) <= widths[lane]))
+            if (group := next(reached, None)) is None:
                 groups.append([lane])
             else:
                 group.append(lane)

@@ -19,6 +19,7 @@ from darkmatter_jax.inputs.checks import require, require_choice, require_level,
 from darkmatter_jax.inputs.size import require_entries
 from darkmatter_jax.moments.model import Model, Moments
 from darkmatter_jax.moments.problem import Starts, pose
+from darkmatter_jax.moments.simulation import Simulation
 from darkmatter_jax.moments.source import Source
 from darkmatter_jax.report import Printable, Report, Table
 from darkmatter_jax.runtime.batching import map_lanes
@@ -94,7 +95,7 @@ def confidence_set(
     """Invert the S or K test over a product grid, in one batched call.
 
     Args:
-        moments: A moment function or a ``Model``.
+        moments: A moment function, a ``Model`` or a ``SimulatedModel``.
         grid: Every scalar parameter, as a dict or, for a flat array, a list. Each is an axis of values to try, or
             one number if it is taken as known.
         data: An array, a pytree of arrays, or a pandas or polars frame, oldest row first.
@@ -129,6 +130,8 @@ def confidence_set(
     )
     (source, *_), sample = pose(function, Starts(points), data, covariance, fixed=known)
     values = source.moments.values
+    if test == "s" and isinstance(source, Simulation):
+        source = source.without_slopes()
 
     results = map_lanes(_TESTS[test], source.at(None), values, source.lane_bytes)
     statistics, pvalues, status = (result.reshape(shape) for result in results)

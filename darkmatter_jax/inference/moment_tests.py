@@ -1,5 +1,6 @@
 """Tests of moments: S and K at given parameters, which need no identification, and C for a model's restrictions."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,12 @@ from darkmatter_jax.estimators.estimator import run
 from darkmatter_jax.estimators.fit import Fit
 from darkmatter_jax.estimators.gmm import gmm_for
 from darkmatter_jax.estimators.iterated import half_square, profile
+from darkmatter_jax.estimators.simulated_moments import ending
+from darkmatter_jax.estimators.walk import walk
 from darkmatter_jax.hypothesis import HypothesisTest, after_weighting
 from darkmatter_jax.inputs.checks import dependent_columns, listing, require, suggests_keywords
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.parameters import Bounds, Params
+from darkmatter_jax.inputs.parameters import Bounds, Params, flatten
 from darkmatter_jax.measure.information import s_statistic
 from darkmatter_jax.measure.spectrum import compare, explain_comparison, information_roots
 from darkmatter_jax.moments.diagnosis import explain_derivative, slopes_at
@@ -23,6 +26,8 @@ from darkmatter_jax.moments.identification import project
 from darkmatter_jax.moments.model import Model, Moments, require_model
 from darkmatter_jax.moments.problem import Problem, pose
 from darkmatter_jax.moments.roles import Fixed
+from darkmatter_jax.moments.simulated import SimulatedModel
+from darkmatter_jax.moments.simulation import SimulatedTangent
 from darkmatter_jax.moments.source import Source
 from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE, whitener
 from darkmatter_jax.runtime.compilation import compiled
@@ -81,7 +86,12 @@ def _run_test(test: Callable[[Source], HypothesisTest], problem: Problem[Any], s
 @suggests_keywords
 def s_test(moments: Moments, params: Params, data: Any, covariance: Covariance | None = None) -> HypothesisTest:
     """Stock and Wright's test that the moments hold at ``params``. It is valid however weak the identification."""
-    return _run_test(_s_test, *pose(moments, params, data, covariance))
+    fixed = None
+    if isinstance(moments, SimulatedModel):
+        # S needs no slopes, and they are most of a simulation's cost.
+        fixed = flatten(params)[0].names
+        moments = moments.with_roles(fixed=moments.fixed_values)
+    return _run_test(_s_test, *pose(moments, params, data, covariance, fixed=fixed))
 
 
 @suggests_keywords
@@ -98,11 +108,21 @@ def k_test(
     return _run_test(_k_test, problem, sample)
 
 
+def _for_baseline(fit: Fit, problem: Problem[Any]) -> Problem[Any]:
+    """The problem at the point from which to fit the baseline alone. A simulation must first walk to that fit."""
+    if not isinstance(problem.source, SimulatedTangent):
+        return problem.at(fit.last_values)
+    assert fit.covariance is not None
+    split = problem.signature.baseline_moments
+    weight = dataclasses.replace(fit.covariance, matrix=fit.covariance.matrix[:split, :split])
+    ended = walk(problem.source.simulation.tangent(fit.last_values), weight, problem.low, problem.high)
+    return ending(problem, ended)
+
+
 @compiled
 def _c_test(fit: Fit, problem: Problem[Any]) -> HypothesisTest:
     assert fit.covariance is not None
     assert fit.j_test is not None
-    problem = problem.at(fit.last_values)
     signature = problem.signature
     split = signature.baseline_moments
     white = whitener(fit.covariance.matrix)
@@ -139,7 +159,7 @@ def c_test(
     signature = problem.signature
     signature.require_theta()
     fit = run(gmm_for(problem), problem, sample, optimizer)
-    result = _c_test(fit, problem)
+    result = _c_test(fit, _for_baseline(fit, problem))
     if not has_failed(result):
         return result
     status = Status(int(result.status))

@@ -5,15 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import block_diag
 
 from darkmatter_jax.inputs.checks import listing
+from darkmatter_jax.moments.noise import lost_in_noise
 from darkmatter_jax.moments.roles import Signature
-from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum, whitener
 from darkmatter_jax.status import Status, first_failure
-
-# A slope that is within this many Monte Carlo errors of zero may be noise alone.
-_SIGNAL_TO_NOISE = 4
 
 
 class Doubts(NamedTuple):
@@ -50,20 +46,7 @@ class Doubts(NamedTuple):
         )
 
 
-def _lost_in_noise(jacobians: Array, covariance: Array, signature: Signature) -> Array:
-    """The parameters of any combination whose slope is mostly noise: θ in the baseline, or ψ in the restrictions."""
-    count, size, split = len(jacobians), len(signature.theta), signature.baseline_moments
-    whitened = whitener(covariance) @ jacobians[..., signature.theta_first]
-    own = block_diag(jnp.ones((split, size)), jnp.ones((len(covariance) - split, len(signature.free) - size)))
-    signal = (own * whitened).mean(axis=0)
-    _, spread = gram_root(signal)
-    noise = ((own * whitened - signal) @ spread).reshape(-1, len(spread)) / np.sqrt(count * (count - 1))
-    variances, vectors = gram_spectrum(jnp.nan_to_num(noise, posinf=0, neginf=0))
-    loadings = jnp.abs(spread @ vectors[:, -1]) * jnp.linalg.norm(signal, axis=0)
-    return (variances[-1] > _SIGNAL_TO_NOISE**-2) & (loadings > 0.1 * loadings.max())
-
-
 def doubts_about(marks: Array, jacobians: Array, covariance: Array, too_short: Array, signature: Signature) -> Doubts:
     """Judge the paths' Jacobians and ``marks``, a few numbers from each moment's values, given the pooled S."""
     repeated = jnp.all((marks - marks[0]) ** 2 < 1e-20 * jnp.diag(covariance), axis=(0, 1))
-    return Doubts(repeated, too_short, _lost_in_noise(jacobians, covariance, signature))
+    return Doubts(repeated, too_short, lost_in_noise(jacobians, covariance, signature))

@@ -16,6 +16,7 @@ from darkmatter_jax.limits.law import Law
 from darkmatter_jax.measure.information import Information
 from darkmatter_jax.measure.spectrum import Roots, Spectrum, compare
 from darkmatter_jax.moments.roles import Signature
+from darkmatter_jax.moments.simulation import SimulationRemarks
 from darkmatter_jax.moments.source import Remarks
 from darkmatter_jax.numerics.tails import noncentral_chi2_tail
 from darkmatter_jax.report import Printable, Report, Table, failure, number
@@ -40,8 +41,8 @@ class Fragility(Printable):
         j_test: The part of that test which no move of the free parameters could remove. It is the one to read at
             an estimate.
         covariance: The long-run covariance of all the moments. None if only matrices were given.
-        monte_carlo_error: The standard error of ``worst_case`` and ``dark_matter`` that comes from simulating a
-            population. It is 0 by quadrature, and None for a sample, whose error ``fragility_interval`` gives.
+        monte_carlo_error: The standard error of ``worst_case`` and ``dark_matter`` that comes from simulation.
+            It is 0 by quadrature, and None for a ``Model`` in a sample, whose error ``fragility_interval`` gives.
         status: ``Status.OK``, or why every number is NaN.
     """
 
@@ -219,6 +220,8 @@ class Fragility(Printable):
             ["worst case", self.worst_case],
             [f"total ({len(self.eigenvalues)} if prices add nothing)", self.total],
         ]
+        if self.simulated:
+            headline.insert(2, ["Monte Carlo s.e. of both", self.monte_carlo_error])
         columns = self.names, self.flat_by_parameter, self.flat_direction, self.flat_direction * self.baseline_sd
         parts: list[Table | str] = [
             Table((), headline),
@@ -234,9 +237,12 @@ class Fragility(Printable):
         if not self.simulated:
             return ["The population is integrated by quadrature, so there is no Monte Carlo error."]
         share = float(self.monte_carlo_error / self.worst_case)
-        advice = " That is too large to rely on: simulate more periods." if share > _LARGEST_ERROR else ""
+        subject, remedy = (
+            ("model", "samples") if isinstance(self.remarks, SimulationRemarks) else ("population", "periods")
+        )
+        advice = f" That is too large to rely on: simulate more {remedy}." if share > _LARGEST_ERROR else ""
         return [
-            f"The population is simulated. The Monte Carlo standard error of the worst case is "
+            f"The {subject} is simulated. The Monte Carlo standard error of the worst case is "
             f"{number(self.monte_carlo_error)} ({share:.1%}).{advice}"
         ]
 
