@@ -84,7 +84,7 @@ def test_a_summary_as_a_latex_table():
     draws = result.values["x_1"][1].ravel()
     lines = [" ".join(line.split()) for line in result.to_latex(lambda at: {"x_1": at["a"]}).splitlines()]
     assert r"a & x\_1 bias \\" in lines
-    assert any(line.startswith(f"2 & {draws.mean() - 2:.2f}") for line in lines)
+    assert any(line.replace("$", "").startswith(f"2 & {draws.mean() - 2:.2f}") for line in lines)
     assert "other mean" in result.to_latex(notes=False)
     with pytest.raises(ValueError, match="Did you mean 'x_1'"):
         result.to_latex(quantities=["x1"])
