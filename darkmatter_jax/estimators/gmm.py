@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.covariance import Covariance, LongRunCovariance
+from darkmatter_jax.covariance import HAC, Covariance, LongRunCovariance
 from darkmatter_jax.covariance.base import UNDECIDED
 from darkmatter_jax.estimators.estimator import ERRORS, Estimator, run
 from darkmatter_jax.estimators.fit import Fit, finished
@@ -21,6 +21,7 @@ from darkmatter_jax.estimators.iterated import (
     run_rounds,
     standardising_root,
 )
+from darkmatter_jax.estimators.many_moments import at_least_efficient, gmm_bias
 from darkmatter_jax.estimators.minimum import minimum
 from darkmatter_jax.hypothesis import OVERIDENTIFICATION, HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
@@ -36,7 +37,7 @@ from darkmatter_jax.moments.source import Sampling, Source
 from darkmatter_jax.numerics.descent import stationarity
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, whitener
 from darkmatter_jax.runtime.pytrees import pytree, static
-from darkmatter_jax.shapes import MomentMatrix, ParameterMask, Point, Scalar
+from darkmatter_jax.shapes import Jacobian, MomentMatrix, ParameterMask, Point, Scalar
 from darkmatter_jax.status import Status, first_failure, is_traced, nan_unless
 
 _STEPS = {"iterated": None, "two-step": 2, "one-step": 1, "cue": None}
@@ -46,11 +47,11 @@ def _updated_objective(point: Point, source: Source, _: None = None) -> Scalar:
     return half_square(point, source, efficient_root(source, point))
 
 
-def _bias(source: Source, point: Point, projection: Projection) -> Point:
-    """The bias that comes from the correlation of G with ḡ, which grows with the moments (Newey and Smith 2004)."""
-    remainder = projection.remainder
-    pull = jax.grad(lambda point: jnp.sum((remainder @ source.covariance(point).matrix) * remainder) / 2)(point)
-    return -projection.spread @ (pull @ projection.spread) / source.size
+def _plain_root(source: Source, point: Point, jacobian: Jacobian) -> MomentMatrix:
+    """The root of a weight that removes units, even from a moment that is fitted exactly and so has no size."""
+    sizes, terms = jax.lax.stop_gradient((source.noise(point), jnp.abs(jacobian) @ jnp.abs(point)))
+    sizes = jnp.where(sizes > 1e-13 * terms, sizes, terms)
+    return jnp.diag(1 / jnp.where(sizes > 0, sizes, 1))
 
 
 @pytree
@@ -103,7 +104,9 @@ class Gmm(Estimator):
         if self.method == "one-step":
             return linearised(normal_equations(source, point, self.first_root(source), on_bound), point, source)
         if len(estimate.matrix) == len(point):
-            root = jnp.where(on_bound.any(), whitener(estimate.matrix), standardising_root(source, point))
+            root = jnp.where(
+                on_bound.any(), whitener(estimate.matrix), _plain_root(source, point, source.jacobian(point))
+            )
             return linearised(normal_equations(source, point, root, on_bound), point, source)
 
         def updated(point: Point, source: Source) -> Point:
@@ -158,16 +161,20 @@ class Gmm(Estimator):
             launch = point if launch is None else launch
             point, outcome = minimum(_updated_objective, problem._replace(source=source), None, launch)
             outcome = after_pilot(rounds, outcome)
-            choices = UNDECIDED
 
         mean = source.mean(point)
         jacobian = source.jacobian(point)
-        estimate = source.covariance(point, choices)
+        if self.method == "iterated" and isinstance(source.given_covariance, HAC):
+            # The weight's choices may have been frozen, but every later call at this estimate chooses afresh.
+            both = jax.vmap(lambda choices: source.covariance(point, choices))(jnp.stack([choices, UNDECIDED]))
+            weight, estimate = (jax.tree.map(lambda leaf, at=at: leaf[at], both) for at in (0, 1))
+        else:
+            weight = estimate = source.covariance(point)
         white = whitener(estimate.matrix)
         is_exact = len(mean) == len(point)
         efficient = self.method != "one-step"
         # Whether the parameters are identified is no matter of the user's weight, and S may be singular if unused.
-        plain = standardising_root(source, point)
+        plain = _plain_root(source, point, jacobian)
         neutral = jnp.where(outcome.on_bound.any() | (not is_exact), white, plain) if efficient else plain
         projection = judged = project(jacobian, neutral, outcome.on_bound)
         if not efficient:
@@ -177,9 +184,10 @@ class Gmm(Estimator):
         else:
             root = projection.root
         objective = statistic = source.statistic(root @ mean)
-        if not efficient:
+        if self.method in ("one-step", "iterated"):
             # What is left of the moments after one efficient Newton step is χ², whichever weight found them.
-            statistic = source.statistic(project(jacobian, white, outcome.on_bound).remainder @ mean)
+            best = judged if efficient else project(jacobian, white, outcome.on_bound)
+            statistic = source.statistic(best.remainder @ mean)
 
         unseen = jnp.zeros(len(point), bool)
         if isinstance(source, Rows) and (is_exact or not efficient):
@@ -198,13 +206,12 @@ class Gmm(Estimator):
         sensitivity = projection.sensitivity
         sampling = Sampling(sensitivity @ estimate.matrix @ sensitivity.T / source.size, estimate.df)
         if self.errors == "influence":
-            near = problem._replace(source=source)
-            sampling = source.sampling(self.linearised(near, point, rounds.weighted_at, outcome.on_bound, estimate))
-            if efficient:
-                sampling = sampling.after_weighting(estimate.df, len(mean) - len(point))
-            if not is_exact and self.method != "cue":
-                bias = _bias(source.held_at(estimate), point, projection)
-                sampling = sampling._replace(covariance=sampling.covariance + jnp.outer(bias, bias))
+            estimate_near = self.linearised(
+                problem._replace(source=source), point, rounds.weighted_at, outcome.on_bound, weight
+            )
+            sampling = source.sampling(estimate_near)
+            if not is_exact:
+                sampling = self._with_many_moments(sampling, source.held_at(weight), point, projection, weight.df)
 
         test_status = first_failure((status != Status.OK, status), (True, usable))
         df = len(mean) - len(point)
@@ -227,6 +234,19 @@ class Gmm(Estimator):
             note=f"{self._note()} {ERRORS[self.errors]}".strip(),
             **({} if self.weight is None else self._distance(problem, rounds, status)),
         )
+
+    def _with_many_moments(
+        self, sampling: Sampling, source: Source, point: Point, projection: Projection, df: Scalar
+    ) -> Sampling:
+        """Allow for what each extra moment costs: a degree of freedom of the weight, and some bias."""
+        if self.method != "one-step":
+            sampling = sampling.after_weighting(df, len(projection.root) - len(point))
+            if isinstance(source.given_covariance, HAC):
+                sampling = at_least_efficient(sampling, source, point, projection, df)
+        if self.method == "cue":
+            return sampling
+        bias = gmm_bias(source, point, projection)
+        return sampling._replace(covariance=sampling.covariance + jnp.outer(bias, bias))
 
     def _note(self) -> str:
         if _STEPS[self.method] is None:

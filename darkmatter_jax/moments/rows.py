@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float
 
-from darkmatter_jax.covariance import HAC, Covariance, LongRunCovariance, Robust
+from darkmatter_jax.covariance import HAC, Clustered, Covariance, LongRunCovariance
 from darkmatter_jax.covariance.base import UNDECIDED
 from darkmatter_jax.inputs.checks import OVERFLOW
 from darkmatter_jax.inputs.data import Sample
@@ -169,12 +169,17 @@ class Rows(Source):
         return self.size * (slopes if self.weights is None else jnp.where(self.weights > 0, slopes, 0))
 
     def sampling(self, statistics: Callable[[Self], Array], *, serial: bool = False) -> Sampling:
-        return self.sampling_of(self.influences(statistics), serial=serial)
+        influences = self.influences(statistics)
+        if not serial or isinstance(self.estimator, Clustered):
+            return self.sampling_of(influences)
+        # So wide a window sees a slow part that no rule would find. Centring takes one of its degrees of freedom.
+        df = jnp.maximum(0.4 * self.size ** (2 / 3), 4)
+        estimate = HAC(bandwidth=self.size / df, prewhiten="bic").estimate(influences, (), self.weights)
+        return Sampling(estimate.matrix / self.size * df / (df - 1), df)
 
-    def sampling_of(self, influences: Float[Array, "statistics rows"], *, serial: bool = False) -> Sampling:
+    def sampling_of(self, influences: Float[Array, "statistics rows"]) -> Sampling:
         """The sampling covariance that goes with these influences."""
-        estimator = HAC() if serial and isinstance(self.estimator, Robust) else self.estimator.for_influences()
-        estimate = estimator.estimate(influences, (), self.weights)
+        estimate = self.estimator.for_influences().estimate(influences, (), self.weights)
         return Sampling(estimate.matrix / self.size, estimate.df)
 
     def require_finite(self, sample: Sample, where: str = "these parameters") -> None:
