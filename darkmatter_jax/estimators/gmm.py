@@ -21,7 +21,7 @@ from darkmatter_jax.estimators.iterated import (
     run_rounds,
     standardising_root,
 )
-from darkmatter_jax.estimators.many_moments import at_least_efficient, gmm_bias
+from darkmatter_jax.estimators.many_moments import at_least_efficient, with_noise_in_jacobian
 from darkmatter_jax.estimators.minimum import minimum
 from darkmatter_jax.hypothesis import OVERIDENTIFICATION, HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
@@ -243,10 +243,9 @@ class Gmm(Estimator):
             sampling = sampling.after_weighting(df, len(projection.root) - len(point))
             if isinstance(source.given_covariance, HAC):
                 sampling = at_least_efficient(sampling, source, point, projection, df)
-        if self.method == "cue":
-            return sampling
-        bias = gmm_bias(source, point, projection)
-        return sampling._replace(covariance=sampling.covariance + jnp.outer(bias, bias))
+        if self.method != "cue" and isinstance(source, Rows):
+            sampling = with_noise_in_jacobian(sampling, source, point, projection)
+        return sampling
 
     def _note(self) -> str:
         if _STEPS[self.method] is None:

@@ -162,7 +162,7 @@ class Sample:
         """A row of a moment matrix, with its index label if the matrix has kept every row."""
         return describe_row(row, next((labels for labels in self._labels.values() if len(labels) == rows), None))
 
-    def require_finite(self, reads: Callable[[Any, tuple[int, ...]], bool]) -> Any:
+    def require_finite(self, reads: Callable[[Any, tuple[int, ...]], bool], *, allow_missing: bool = False) -> Any:
         """Refuse missing values and their markers. A comparison in the moments could turn even NaN into a number.
 
         In a matrix, only columns for which ``reads(matrix, column)`` holds count. Traced vectors cannot be
@@ -179,7 +179,7 @@ class Sample:
                     where = self._describe_entry(position, rows[0], column)
                     raise marker_error(self._titles[position], array[:, *column], rows, where)
             finite = np.isfinite(array)
-            if finite.all():
+            if allow_missing or finite.all():
                 continue
             for column in map(tuple, np.argwhere(~finite.all(axis=0)).tolist()) if finite.ndim > 1 else [()]:
                 if not column or reads(values, column):
@@ -194,5 +194,6 @@ class Sample:
         where = self._describe_entry(position, row, column)
         return ValueError(
             f"{self._titles[position]} has {problem} in {where}; {np.sum(~np.isfinite(values))} of its {len(values)} "
-            "rows are affected. Fill those values or drop the rows."
+            "rows are affected. Fill those values or drop the rows. For prices that start later than fundamentals, "
+            "give dm.Model(restriction_rows=...)."
         )

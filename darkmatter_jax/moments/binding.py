@@ -1,6 +1,5 @@
 """Bind a moment function to its parameters and data, as one value that compiled code can take."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,17 +12,17 @@ from jax import Array, lax
 
 from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.arrays import first_bad_entry
-from darkmatter_jax.inputs.checks import require_rows
+from darkmatter_jax.inputs.checks import require, require_rows
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.parameters import Layout, Params, Values, element_names
 from darkmatter_jax.inputs.size import require_size
-from darkmatter_jax.moments.model import Model, Moments, as_blocks
+from darkmatter_jax.moments.missing import compares, filled, ignores_missing, slots_of, unaffected
+from darkmatter_jax.moments.model import Model, Moments, as_blocks, on_priced_rows
 from darkmatter_jax.moments.roles import Signature, assign_roles
 from darkmatter_jax.moments.source import Parametrised, SourceModel
 from darkmatter_jax.runtime.batching import map_in_chunks
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.pytrees import pytree
-from darkmatter_jax.runtime.roughness import roughness
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.shapes import Flag, Jacobian, Mean, Point, RowWeights, Series
 from darkmatter_jax.status import is_traced, nan_unless
@@ -146,54 +145,66 @@ def _reads_column(moments: BoundMoments, matrix: Any, column: tuple[int, ...]) -
     return not np.array_equal(given(filled), given(blanked), equal_nan=True)
 
 
-def _trace(moments: Moments, layout: Layout, sample: Sample, free: int) -> tuple[Program, _Description]:
+def _trace(moments: Moments, signature: Signature, sample: Sample, probe: Any) -> tuple[Program, Signature]:
+    """The program and its signature. A ``probe`` fills the missing values of a model whose prices start late."""
+    layout = signature.layout
     described = []
+    unpriced = None if probe is None else _unpriced_rows(moments, layout, sample)
 
     def blocks(leaves: list[Array], arrays: list[Array]) -> list[Array]:
-        arguments = layout.structure(leaves), sample.assemble(arrays)
+        params = layout.structure(leaves)
+        data = sample.assemble(arrays if probe is None else [filled(array, arrays[-1]) for array in arrays])
         parts = (
-            moments.parts(*arguments) if isinstance(moments, Model) else (as_blocks(moments(*arguments), "moments"),)
+            moments.parts(params, data)
+            if isinstance(moments, Model)
+            else (as_blocks(moments(params, data), "moments"),)
         )
-        described.append(_describe(parts, sample.rows, free))
+        described.append(_describe(parts, sample.rows, len(signature.free)))
+        if isinstance(moments, Model) and moments.restriction_rows is not None:
+            # A second set of baseline moments needs enough rows for its own covariance.
+            apart = unpriced is None or unpriced > 3 * described[-1][1] + 1
+            parts = on_priced_rows(*parts, moments.restriction_rows(sample.assemble(arrays)), apart=apart)
+            described.append(_describe(parts, sample.rows, len(signature.free)))
         return [block for part in parts for block in part.values()]
 
-    program = call_with_advice(lambda: trace(blocks, layout.shapes, sample.shapes, sample.load), layout, sample)
-    return program, described[-1]
+    def load(position: int) -> Any:
+        return sample.load(position) if position < len(sample.shapes) else probe
+
+    shapes = sample.shapes if probe is None else [*sample.shapes, probe.shape]
+    program = call_with_advice(lambda: trace(blocks, layout.shapes, shapes, load), layout, sample)
+    return program, signature.with_moments(*described[-1])
 
 
-@compiled
-def _ignores_missing_entries(moments: BoundMoments) -> Flag:
-    """Whether the moments stay the same when each missing entry of a data matrix is filled in two different ways."""
-    moments = lax.stop_gradient(moments)
-    matrices = [array for array in moments.program.arrays if _is_real_matrix(array)]
+def _unpriced_rows(model: Any, layout: Layout, sample: Sample) -> int | None:
+    """How many rows lack prices, or None if the data that say so are traced."""
 
-    def filled(filler: Array) -> Series:
-        def fill(leaf: Any) -> Any:
-            return jnp.where(jnp.isfinite(leaf), leaf, filler) if any(leaf is each for each in matrices) else leaf
+    def marks(_: list[Array], arrays: list[Array]) -> list[Array]:
+        return [jnp.asarray(model.restriction_rows(sample.assemble(arrays))) > 0]
 
-        return jax.tree.map(fill, moments)(moments.point)
-
-    def agree() -> Flag:
-        return jnp.array_equal(*lax.map(filled, jnp.array([-1e30, 1e30])), equal_nan=True)
-
-    return lax.cond(jnp.array([jnp.isfinite(matrix).all() for matrix in matrices]).all(), lambda: True, agree)
+    program = call_with_advice(lambda: trace(marks, [], sample.shapes, sample.load), layout, sample)
+    if is_traced(program):
+        return None
+    with jax.ensure_compile_time_eval():
+        priced = np.asarray(program([])[0])
+    require(priced.any(), "`restriction_rows` is False in every row. Mark the rows that have prices.")
+    return int((~priced).sum())
 
 
-def _is_real_matrix(array: Any) -> bool:
-    return array.ndim > 1 and array.dtype == np.float64
-
-
-def _could_hide_missing_entries(moments: BoundMoments, sample: Sample) -> bool:
-    """Whether the code compares entries of a traced matrix, which would turn a missing one into a number."""
-    arrays = list(moments.program.arrays)
-    traced = [data for data in sample.loaded.values() if is_traced(data) and data.ndim > 1]
-    slots = [slot for slot, array in enumerate(arrays) if any(array is data for data in traced)]
-
-    def outputs(matrices: list[Array]) -> list[Array]:
-        replaced = tuple((dict(enumerate(arrays)) | dict(zip(slots, matrices, strict=True))).values())
-        return dataclasses.replace(moments.program, arrays=replaced)(moments.arguments(moments.point))
-
-    return bool(slots) and any(found.steps for found in roughness(outputs, [arrays[slot] for slot in slots]))
+def _require_harmless_gaps(moments: BoundMoments, probe: Any, sample: Sample) -> Flag | None:
+    """Refuse missing values that reach a moment in spite of ``restriction_rows``."""
+    slots = slots_of(moments.program, [probe])
+    harmless = unaffected(moments.program, moments.signature.layout.split(moments.values), slots, True)
+    if is_traced(harmless):
+        return harmless.all()
+    if not np.all(harmless):
+        require_finite_moments(moments, sample)
+        row, column = np.argwhere(~np.asarray(harmless))[0]
+        raise ValueError(
+            f"Moment {moments.signature.moment_names[column]!r} reads a missing value in "
+            f"{sample.describe_row(row, len(harmless))}. Values may be missing only from the restrictions of rows "
+            "that `restriction_rows` leaves out. Fill it, or leave that row out too."
+        )
+    return None
 
 
 def bind_roles(moments: Moments, signature: Signature, values: Values, data: Any) -> tuple[BoundMoments, Sample]:
@@ -203,14 +214,17 @@ def bind_roles(moments: Moments, signature: Signature, values: Values, data: Any
     if not callable(moments):
         raise TypeError(f"The moments must be a function of (params, data), but are a {type(moments).__name__}.")
     sample = Sample(data)
-    program, described = _trace(moments, signature.layout, sample, len(signature.free))
-    signature = signature.with_moments(*described)
+    probe = np.zeros(1) if isinstance(moments, Model) and moments.restriction_rows is not None else None
+    program, signature = _trace(moments, signature, sample, probe)
     require_rows(*signature.shape, least=len(signature.moment_names) + 1)
 
     first = BoundMoments(signature, values[0] if values.ndim > 1 else values, program, None)
-    is_finite = sample.require_finite(functools.partial(_reads_column, first))
-    if _could_hide_missing_entries(first, sample):
-        is_finite = _ignores_missing_entries(first) & (True if is_finite is None else is_finite)
+    is_finite = sample.require_finite(functools.partial(_reads_column, first), allow_missing=probe is not None)
+    matrices = slots_of(program, [array for array in sample.loaded.values() if array.ndim > 1 and is_traced(array)])
+    if probe is not None:
+        is_finite = _require_harmless_gaps(first, probe, sample)
+    elif matrices and compares(program, arguments := signature.layout.split(first.values), matrices):
+        is_finite = ignores_missing(program, arguments, matrices) & (True if is_finite is None else is_finite)
     return BoundMoments(signature, values, program, is_finite), sample
 
 

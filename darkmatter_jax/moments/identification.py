@@ -13,7 +13,7 @@ from darkmatter_jax.moments.influence import resting_on_one_group
 from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.moments.source import Source
 from darkmatter_jax.numerics.linalg import gram_root, has_full_rank, symmetric_spectrum, whitener
-from darkmatter_jax.shapes import Code, Flag, Jacobian, MomentMatrix, ParameterMask, ParameterMatrix, Point
+from darkmatter_jax.shapes import Code, Flag, Jacobian, MomentMatrix, ParameterMask, ParameterMatrix, Point, Series
 
 # A parameter is named if the weakest direction makes this share of its variance.
 _WEAK_SHARE = 0.25
@@ -37,11 +37,28 @@ class Projection(NamedTuple):
         """The map from a mean to the weighted part of it that no move of the parameters could remove."""
         return self.root - self.images @ (self.images.T @ self.root)
 
+    def standardiser(self, jacobian: Jacobian) -> ParameterMatrix:
+        """F⁻¹, if this is the projected G."""
+        return self.images.T @ self.root @ jacobian
+
+    def slopes(self, rows: Rows, point: Point, direction: Point) -> Series:
+        """Each row's slope along F times a direction, less the mean slope."""
+        slopes = jax.jvp(rows.series, [point], [self.spread @ direction])[1]
+        return slopes - jnp.sum(slopes * rows.shares, axis=1, keepdims=True)
+
+    def noise(self, rows: Rows, point: Point) -> ParameterMatrix:
+        """The weighted variance of the rows' Jacobians, in coordinates in which G'WG is the identity."""
+
+        def half_square(direction: Point) -> Array:
+            return jnp.sum((self.root @ self.slopes(rows, point, direction)) ** 2 * rows.shares) / 2
+
+        return rows.moments.derivatives(jax.grad(half_square), jnp.zeros_like(point))[1]
+
     def resting_on_one_group(self, rows: Rows, point: Point) -> ParameterMask:
         """The parameters that could not be estimated without some one row or cluster."""
 
         def share(moved: Rows) -> ParameterMatrix:
-            return self.images.T @ self.root @ moved.moments.derivatives(moved.mean, point)[1].T @ self.spread
+            return self.standardiser(moved.moments.derivatives(moved.mean, point)[1].T) @ self.spread
 
         return resting_on_one_group(rows, share, self.spread)
 
@@ -88,21 +105,14 @@ class Strength(NamedTuple):
 
 def rank_test(rows: Rows, point: Point, projection: Projection, status: Code) -> Strength:
     """Kleibergen and Paap's test that G lacks full rank, along the direction with the least signal beside its noise."""
-    rows, point, (root, spread, images, _) = lax.stop_gradient((rows, point, projection))
-
-    def slopes(direction: Point) -> Float[Array, "moments rows"]:
-        return jax.jvp(rows.series, [point], [spread @ direction])[1]
-
-    def half_square(direction: Point) -> Array:
-        return jnp.sum((root @ slopes(direction)) ** 2 * rows.shares) / 2
-
-    _, squares = rows.moments.derivatives(jax.grad(half_square), jnp.zeros_like(point))
-    weakest = symmetric_spectrum(squares)[1][:, -1]
+    rows, point, projection = lax.stop_gradient((rows, point, projection))
+    root, spread, images, _ = projection
+    weakest = symmetric_spectrum(projection.noise(rows, point))[1][:, -1]
     signal = images @ weakest
     others = images @ images.T - jnp.outer(signal, signal)
     net = root - others @ root
 
-    noise = rows.sampling_of(slopes(weakest) - (slopes(weakest) * rows.shares).sum(axis=1, keepdims=True))
+    noise = rows.sampling_of(projection.slopes(rows, point, weakest))
     # A slope that is the same in every row has no noise, and rejects for certain.
     white = whitener(net @ noise.covariance @ net.T + others + 1e-12 * jnp.eye(len(root)))
     df = len(root) - len(point) + 1

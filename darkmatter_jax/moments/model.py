@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 
 from darkmatter_jax.inputs.checks import listing, suggests_keywords
 from darkmatter_jax.inputs.parameters import Params, as_names
@@ -16,6 +17,29 @@ Moments = Callable[[Params, Any], Any]
 def as_blocks(output: Any, name: str) -> dict[Any, Any]:
     """What a moment function returned, as a dict. A bare array takes ``name``."""
     return dict(output) if isinstance(output, Mapping) else {name: output}
+
+
+def on_priced_rows(
+    baseline: dict[Any, Any], restrictions: dict[Any, Any], priced: Any, *, apart: bool = True
+) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The restrictions in the priced rows alone, and the baseline in those rows and in the rest as two sets of moments.
+
+    The restrictions can then be corrected by the baseline's errors in their own rows (Lynch and Wachter 2013).
+    """
+    priced = jnp.asarray(priced) > 0
+
+    def within(rows: Any, blocks: dict[Any, Any], suffix: str = "") -> dict[Any, Any]:
+        for name, block in blocks.items():
+            if rows.shape != block.shape[:1]:
+                raise ValueError(
+                    f"`restriction_rows` gave shape {rows.shape}, but moment {name!r} has {len(block)} rows. Give one "
+                    "True or False for each row of the moments."
+                )
+        return {f"{name}{suffix}" if suffix else name: jnp.where(rows, block.T, 0).T for name, block in blocks.items()}
+
+    if apart:
+        baseline = within(priced, baseline) | within(~priced, baseline, " (without prices)")
+    return baseline, within(priced, restrictions)
 
 
 def _roles(nuisance: Any, fixed: Any) -> tuple[tuple[Any, ...], ...]:
@@ -38,6 +62,8 @@ class Model(eqx.Module):
         restrictions: The moment function of the pricing restrictions.
         nuisance: Parameters that only the restrictions use and that are unknown, so that they absorb information.
         fixed: Parameters that are taken as known: their names, or a dict from names to values.
+        restriction_rows: For prices that start later than fundamentals, a function of the data that is True in each
+            row with prices. Values that are missing only from the other rows' restrictions then do no harm.
 
     A name is a key of the parameter dict, an element such as ``"beta[1]"``, or an index into a flat array.
     """
@@ -47,12 +73,24 @@ class Model(eqx.Module):
     nuisance: tuple[Any, ...] = eqx.field(static=True)
     fixed: tuple[Any, ...] = eqx.field(static=True)
     _values: tuple[Any, ...]
+    restriction_rows: Callable[[Any], Any] | None = eqx.field(static=True, default=None, kw_only=True)
 
     @suggests_keywords
-    def __init__(self, baseline: Moments, restrictions: Moments, nuisance: Any = (), fixed: Any = ()) -> None:
+    def __init__(
+        self,
+        baseline: Moments,
+        restrictions: Moments,
+        nuisance: Any = (),
+        fixed: Any = (),
+        *,
+        restriction_rows: Callable[[Any], Any] | None = None,
+    ) -> None:
         for name, function in (("baseline", baseline), ("restrictions", restrictions)):
             if not callable(function):
                 raise TypeError(f"`{name}` must be a function of (params, data), but is a {type(function).__name__}.")
+        if not (restriction_rows is None or callable(restriction_rows)):
+            raise TypeError('`restriction_rows` must be a function of the data, such as lambda d: d["year"] >= 1930.')
+        self.restriction_rows = restriction_rows
         self.baseline = baseline
         self.restrictions = restrictions
         self.nuisance, self.fixed, self._values = _roles(nuisance, fixed)
@@ -84,6 +122,8 @@ class Model(eqx.Module):
 
     def __call__(self, params: Params, data: Any) -> dict[Any, Any]:
         baseline, restrictions = self.parts(params, data)
+        if self.restriction_rows is not None:
+            baseline, restrictions = on_priced_rows(baseline, restrictions, self.restriction_rows(data))
         return baseline | restrictions
 
 

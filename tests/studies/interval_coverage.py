@@ -1,7 +1,8 @@
-"""How often the 95% bootstrap interval holds the true worst case, at 200 rows with 4 and with 25 moments.
+"""How often the 95% interval holds the true worst case.
 
-Each moment is noise less a known loading times θ, and the noises share one long-run variance. So the true
-eigenvalues are those of L'L, where L holds the loadings and starts with an identity matrix for the baseline.
+In the first table each moment is noise less a known loading times θ, and the noises share one long-run variance. So the
+true eigenvalues are those of L'L, where L holds the loadings and starts with an identity matrix for the baseline. In
+the second, the worst case depends on the parameters, which are estimated or known.
 
 Usage: python tests/studies/interval_coverage.py [SAMPLES]
 """
@@ -38,31 +39,82 @@ DESIGNS = {
 }
 
 
-def study(k, strength, tied, noise, slopes, samples):
-    """The share of intervals that cover, the median ratio of their ends, and the median estimate over the truth."""
+def summary(intervals, truth):
+    """The share of all samples that cover, the median ratio of the ends, and the median estimate over the truth."""
+    low, high, estimate = np.array([[found.low, found.high, found.estimate] for found in intervals]).T
+    return 100 * np.mean((low <= truth) & (truth <= high)), np.nanmedian(high / low), np.nanmedian(estimate) / truth
+
+
+def linear(k, strength, tied, noise, slopes, samples):
     size = 2 if k == 4 else 5
     loadings = np.eye(k, size)
     if tied:
         loadings[size : 2 * size] = strength * np.eye(size)
     else:
         loadings[size:, 0] = strength / np.sqrt(k - size)
-    truth = np.linalg.eigvalsh(loadings.T @ loadings)[-1]
 
     def errors(p, d):
         return d["noise"] - d["slopes"] * (loadings @ p)
 
     model = dm.Model(lambda p, d: errors(p, d)[:, :size], lambda p, d: errors(p, d)[:, size:])
-    found = []
-    for key in jax.random.split(jax.random.key(0), samples):
-        data = {"noise": noise(k), "slopes": slopes(k) if slopes else np.ones((ROWS, k))}
-        result = dm.fragility_interval(model, np.zeros(size), data, key=key, replications=199)
-        found.append([result.low, result.high, result.estimate])
-    low, high, estimate = np.array(found).T
-    return 100 * np.mean((low <= truth) & (truth <= high)), np.median(high / low), np.median(estimate) / truth
+    data = ({"noise": noise(k), "slopes": slopes(k) if slopes else np.ones((ROWS, k))} for _ in range(samples))
+    intervals = [dm.fragility_interval(model, np.zeros(size), sample) for sample in data]
+    return summary(intervals, np.linalg.eigvalsh(loadings.T @ loadings)[-1])
+
+
+def premium(root, rows, covariance, estimated, samples):
+    """Growth is an AR(1), and the premium is steep in its root."""
+
+    def growth(p, d):
+        error = d["x"] - p["rho"] * d["lag"]
+        return {"persistence": error * d["lag"], "variance": error**2 - p["s"] ** 2}
+
+    def priced(p, d):
+        return {"premium": d["r"] - 0.02 * (p["s"] * (1 - 0.97 * root) / (1 - 0.97 * p["rho"])) ** 2}
+
+    @jax.jit
+    def interval(x, noise):
+        model = dm.Model(growth, priced)
+        data = {"x": x[1:], "lag": x[:-1], "r": 0.02 + 0.08 * noise}
+        params = {"rho": root, "s": 1.0}
+        params = dm.gmm(model, params, data, covariance=covariance) if estimated else params
+        return dm.fragility_interval(model, params, data, covariance, estimated=estimated)
+
+    paths = signal.lfilter([1], [1, -root], RNG.normal(size=(samples, BURN_IN + rows + 1)))[:, BURN_IN:]
+    truth = 1 + ((1.94 / (1 - 0.97 * root)) ** 2 * (1 - root**2) + 2) / 16
+    return summary([interval(x, RNG.normal(size=rows)) for x in paths], truth)
+
+
+def disasters(years, samples):
+    """The summary of the intervals that are given, and the share that are refused."""
+    economy = dm.models.RareDisaster()
+
+    @jax.jit
+    def interval(key):
+        data = economy.simulate(key, years)
+        fit = dm.gmm(economy.model, economy.params, data, covariance=dm.Robust())
+        return dm.fragility_interval(economy.model, fit, data)
+
+    given = [found for found in map(interval, jax.random.split(jax.random.key(0), samples)) if not found.status]
+    figures = summary(given, float(economy.fragility().worst_case)) if given else [None] * 3
+    return *figures, 100 - 100 * len(given) / samples
+
+
+def main(samples):
+    columns = ["Covers, %", "High / low", "Estimate / truth"]
+    rows = [[name, *linear(4, *design, samples), *linear(25, *design, samples)] for name, design in DESIGNS.items()]
+    headers = [f"{k}: {column.lower()}" for k in (4, 25) for column in columns]
+    print(tabulate(rows, ["Design", *headers], "github", floatfmt=("", *(".1f", ".1f", ".2f") * 2)), flush=True)
+
+    settings = {
+        "estimated, root 0.5, 200 rows": (0.5, 200, dm.HAC(), True),
+        "estimated, root 0.9, 1,000 rows": (0.9, 1000, dm.HAC(), True),
+        "known, root 0.9, 1,000 rows, `Robust()`": (0.9, 1000, dm.Robust(), False),
+    }
+    rows = [[f"Premium: {name}", *premium(*setting, samples), 0] for name, setting in settings.items()]
+    rows += [[f"Rare disasters: {years:,} years", *disasters(years, samples)] for years in (200, 800, 2000)]
+    print(tabulate(rows, ["Design", *columns, "Refused, %"], "github", floatfmt=("", ".1f", ".1f", ".2f", ".0f")))
 
 
 if __name__ == "__main__":
-    samples = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
-    rows = [[name, *study(4, *design, samples), *study(25, *design, samples)] for name, design in DESIGNS.items()]
-    headers = [f"{k}: {column}" for k in (4, 25) for column in ("covers, %", "high / low", "estimate / truth")]
-    print(tabulate(rows, ["Design", *headers], "github", floatfmt=("", *(".1f", ".1f", ".2f") * 2)))
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)
