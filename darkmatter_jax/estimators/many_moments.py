@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.moments.identification import Projection
+from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.moments.source import Sampling, Source
 from darkmatter_jax.numerics.linalg import gram_spectrum
 from darkmatter_jax.shapes import Point, Scalar

@@ -2,6 +2,8 @@
 
 import numpy as np
 from helpers import assert_fit, euler, euler_data
+from linearmodels.asset_pricing import LinearFactorModelGMM
+from linearmodels.datasets import french
 from numpy.testing import assert_allclose
 from statsmodels.sandbox.regression.gmm import GMM
 
@@ -30,3 +32,20 @@ def test_two_step_gmm_matches_statsmodels(rng):
     fit = dm.gmm(moments, [1.0, 0], x, "two-step", dm.Robust(center=False), errors="textbook")
     assert_fit(fit, expected.params, expected.bse)
     assert_allclose([fit.j_test.statistic, fit.j_test.chi2_pvalue], expected.jtest()[:2], rtol=1e-5)
+
+
+def test_a_factor_model_matches_linearmodels():
+    frame = french.load()[-400:]
+    returns = frame[["S1V1", "S1V5", "S5V1", "S5V5"]].sub(frame["RF"], axis=0)
+
+    def factor_model(p, d):
+        shock = d["f"] - p["mu"]
+        errors = d["r"] - p["beta"] * (p["premium"] + shock)[:, None]
+        return {"alpha": errors, "beta": errors * d["f"][:, None], "mean": shock}
+
+    peer = LinearFactorModelGMM(returns, frame[["MktRF"]]).fit(steps=50, disp=0, debiased=False)
+    start = {"beta": np.ones(4), "premium": 0.0, "mu": 0.0}
+    data = {"r": returns.to_numpy(), "f": frame["MktRF"].to_numpy()}
+    fit = dm.gmm(factor_model, start, data, covariance=dm.Robust(), errors="textbook")
+    expected = [peer.risk_premia.iloc[0], peer.risk_premia_se.iloc[0], peer.j_statistic.stat]
+    assert_allclose([fit.params["premium"], fit.se["premium"], fit.j_test.statistic], expected, rtol=1e-3)
