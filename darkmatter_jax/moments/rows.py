@@ -175,7 +175,11 @@ class Rows(Source):
         # So wide a window sees a slow part that no rule would find. Centring takes one of its degrees of freedom.
         df = jnp.maximum(0.4 * self.size ** (2 / 3), 4)
         estimate = HAC(bandwidth=self.size / df, prewhiten="bic").estimate(influences, (), self.weights)
-        return Sampling(estimate.matrix / self.size * df / (df - 1), df)
+        # Heavy tails make a variance as noisy as fewer degrees of freedom would.
+        squares = jnp.sum(influences**2 * self.shares, axis=1) + 1e-100
+        kurtosis = jnp.max(jnp.sum(influences**4 * self.shares, axis=1) / squares**2)
+        effective = 1 / (1 / df + jnp.maximum(kurtosis - 3, 0) / (2 * self.size))
+        return Sampling(estimate.matrix / self.size * df / (df - 1), effective)
 
     def sampling_of(self, influences: Float[Array, "statistics rows"]) -> Sampling:
         """The sampling covariance that goes with these influences."""

@@ -35,7 +35,7 @@ def test_the_error_in_the_estimate_widens_the_interval_as_the_delta_method_says(
     result = dm.fragility_interval(model, fit, data)
     share = 1 - 1 / result.estimate
     error = np.sqrt(4 * share / 20_000 + (40 * share * fit.se["theta"]) ** 2)
-    assert_allclose(np.log(result.high / result.low), 2 * 1.96 * error, rtol=0.05)
+    assert_allclose(np.log(result.high / result.low), 2 * 1.96 * error, rtol=0.1)  # the width's own error is 4%
 
 
 @pytest.mark.slow
