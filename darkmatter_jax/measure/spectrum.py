@@ -14,7 +14,7 @@ from jax import Array, lax
 from darkmatter_jax.inputs.checks import dependent_columns, listing
 from darkmatter_jax.measure.feature import explain_feature
 from darkmatter_jax.moments.roles import Signature
-from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE, gram_root, gram_spectrum, has_full_rank, product
+from darkmatter_jax.numerics.linalg import SMALLEST_SINGULAR_VALUE, gram_root, gram_spectrum, has_full_rank
 from darkmatter_jax.status import Status, first_failure
 
 
@@ -52,7 +52,7 @@ def _net_of(design: Array, nuisance: Array) -> tuple[Array, Array]:
 def information_roots(jacobian: Array, white: Array, signature: Signature) -> Roots:
     """The roots from G and the whitener of S."""
     size, split = len(signature.theta), signature.baseline_moments
-    whitened = product(white, jacobian)
+    whitened = white @ jacobian
     baseline = whitened[:split, :size]
     added, identified = _net_of(whitened[split:, :size], whitened[split:, size:])
     status = first_failure(
