@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.extend.core import JaxprEqn, get_opaque_trace_state
 
-from darkmatter_jax.runtime.products import mend_products
+from darkmatter_jax.runtime.products import HAS_FAULT, mend_products
 
 Core = TypeVar("Core", bound=Callable[..., Any])
 
@@ -19,8 +19,8 @@ _WIDE = {"xla_cpu_prefer_vector_width": 512}
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
-# On a GPU, JAX 0.10's Triton fusion fails to compile small float64 matrix products.
-_NO_TRITON = {"xla_gpu_enable_triton_gemm": False} if jax.__version_info__ < (0, 11) else {}
+# This leaves float64 matrix products on a GPU to cuBLAS, and so avoids the fault that products.py describes.
+_NO_TRITON = {"xla_gpu_enable_triton_gemm": False} if HAS_FAULT else {}
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 # JAX reuses its trace of a loop body, a branch or a jitted function only while this context has the same value.
 _epoch = jax.make_user_context(0)

@@ -1,4 +1,4 @@
-"""Keep float64 matrix products clear of a fault in the GPU compiler of JAX 0.10.
+"""Keep float64 matrix products clear of a fault in the GPU compiler of JAX 0.10 and 0.11.
 
 To multiply a batch of matrices by one matrix, XLA merges the batch's lanes with its rows. If the batch must first be
 transposed, XLA fuses that into the product, and then fails to tile it. ``vmap`` and ``jacfwd`` make such products out
@@ -14,6 +14,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core.primitives import dot_general_p
 from jax.interpreters import mlir
+
+# The first version that is known to be free of it.
+HAS_FAULT = jax.__version_info__ < (0, 12, 2)
 
 
 def _free_axes(array: Array, *others: tuple[int, ...]) -> list[int]:
@@ -46,5 +49,5 @@ def _lower_for_cuda(context: Any, *operands: Any, **options: Any) -> Any:
 @functools.cache
 def mend_products() -> None:
     """Install the rule. It is called when a core first enters a caller's trace, so that importing changes nothing."""
-    if jax.__version_info__ < (0, 11):
+    if HAS_FAULT:
         mlir.register_lowering(dot_general_p, _lower_for_cuda, platform="cuda")

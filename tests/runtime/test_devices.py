@@ -14,7 +14,7 @@ from darkmatter_jax.numerics import linalg
 from darkmatter_jax.runtime import allowance, batching
 from darkmatter_jax.runtime.batching import map_in_chunks, map_lanes
 from darkmatter_jax.runtime.loops import long_scan
-from darkmatter_jax.runtime.products import mend_products, merged_product
+from darkmatter_jax.runtime.products import HAS_FAULT, mend_products, merged_product
 
 
 def lowered(function, platform, *shapes):
@@ -38,7 +38,7 @@ def test_a_long_scan_is_unrolled_for_a_gpu_only():
         return long_scan(lambda level, shock: (level / 2 + shock, level), 0.0, shocks)[1]
 
     assert_allclose(path(np.ones(4)), [0, 1, 1.5, 1.75])
-    assert lowered(path, "cuda", (999,)).count("call") > 30 + lowered(path, "cpu", (999,)).count("call")
+    assert ["x32xf64" in lowered(path, platform, (999,)) for platform in ("cuda", "cpu")] == [True, False]
 
 
 def test_a_cpu_factorises_one_matrix_at_a_time_whatever_the_default_backend(monkeypatch):
@@ -64,7 +64,7 @@ def test_merging_a_product_s_left_factor_changes_no_value(rng, left, right, axes
     assert_allclose(found, jax.lax.dot_general(*factors, axes), atol=1e-13, strict=True)
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="the compiler's fault is in JAX 0.10")
+@pytest.mark.skipif(not HAS_FAULT, reason="this JAX needs no mending")
 def test_only_float64_products_for_cuda_are_mended():
     def has_barrier(platform, dtype):
         return "barrier" in lowered(lambda a: a.astype(dtype) @ a[0].astype(dtype), platform, (4, 3, 3))
