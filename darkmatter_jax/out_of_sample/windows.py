@@ -52,6 +52,7 @@ class Windows(Printable):
         intervals: For a ``Model``, the confidence intervals for the worst case; otherwise None.
         status: For each window, ``Status.OK``, or why its fit or its measure is NaN.
         rows: How many rows of moments each window has.
+        level: The coverage of the intervals, and of the bands in a plot.
         expanding: Whether all windows start at the first row.
     """
 
@@ -59,6 +60,7 @@ class Windows(Printable):
     intervals: FragilityInterval | None
     status: Int[Array, " windows"]
     rows: Int[Array, " windows"]
+    level: Scalar
     expanding: bool = eqx.field(static=True)
     _dates: Labels = eqx.field(static=True)
 
@@ -178,7 +180,7 @@ def windows(
         method, covariance, weight, errors, bounds, fixed, optimizer: As for ``gmm``. ``Clustered`` takes the labels
             of the whole sample.
         feature: A function of the parameters, whose dark matter takes the place of the whole model's.
-        level: The coverage of the intervals for the worst case.
+        level: The coverage of the intervals for the worst case, and of the bands in a plot.
 
     Returns:
         The fits and measures, with ``to_frame()``. ``dm.plots.windows`` draws them.
@@ -215,9 +217,8 @@ def windows(
     lane_bytes = part.problem.source.lane_bytes
     fits, intervals, status, leaks = map_lanes(_window, job, np.column_stack([firsts, stops]), lane_bytes)
     whole.refuse_leaks(leaks)
-    result = Windows(
-        fits, intervals, status, jax.device_put(stops - firsts - whole.lags), expanding, _dates(whole, stops)
-    )
+    rows, level = jax.device_put((stops - firsts - whole.lags, level))
+    result = Windows(fits, intervals, status, rows, level, expanding, _dates(whole, stops))
     if not is_traced(result) and (np.asarray(fits.status) != Status.OK).all():
         explanation = Status(np.asarray(fits.status)[0]).explanation
         raise EstimationError(f"No window has a fit. {explanation} Call dm.gmm on one window to learn more.", result)

@@ -12,9 +12,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Far enough apart in lightness to differ in grey print.
-LIGHT, MIDDLE, DARK, ACCENT = "#c9dcec", "#6f9fc8", "#12304f", "#c8551b"
+LIGHT = "#c9dcec"
+MIDDLE = "#6f9fc8"
+DARK = "#12304f"
+ACCENT = "#c8551b"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Options under which a text's dollar signs, underscores and backslashes are drawn as they are."""
+IN_WORDS = {"worst_case": "worst case λ₁", "dark_matter": "dark matter λ₁ − 1", "total": "total fragility"}
+"""How a figure names the fields of the measure."""
 
 _LINE = 30
 _WIDE_RATIO = 30
@@ -60,6 +65,12 @@ def legend(ax: "Axes", **options: Any) -> None:
     """Add a legend of literal text."""
     for text in ax.legend(**{"fontsize": "small", "edgecolor": "none", "framealpha": 0.85} | options).get_texts():
         text.set(**LITERAL)
+
+
+def legend_above(ax: "Axes", columns: int = 2) -> None:
+    """Add a legend, if anything has a label, above axes that have no empty corner."""
+    if ax.get_legend_handles_labels()[0]:
+        legend(ax, loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0)
 
 
 def spans_decades(low: Any, high: Any) -> bool:

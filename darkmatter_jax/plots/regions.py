@@ -82,7 +82,7 @@ def ellipses(
 
     Args:
         result: What ``dm.fragility`` returned.
-        params: The parameters at which it was measured, for the centre. Without them the axes show changes.
+        params: The fit or the parameters at which it was measured, for the centre. Without, the axes show changes.
         parameters: Two of ``result.names``. The default is the two that weigh most in ``result.direction``.
         rows: The sample size. It is needed for a population's result, or one from information matrices.
         level: The joint coverage of each ellipse.
