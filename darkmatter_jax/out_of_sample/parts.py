@@ -23,6 +23,7 @@ from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.moments.binding import BoundMoments
 from darkmatter_jax.moments.problem import Problem, require_rows_of
 from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.out_of_sample.locality import is_row_by_row
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.pytrees import pytree, static
 from darkmatter_jax.shapes import Flag, Point, Series
@@ -65,6 +66,10 @@ class Part(abc.ABC):
         """Which moments are not what they would be on the slice, at this point or near the start."""
         return jnp.zeros(len(self.problem.signature.moment_names), bool)
 
+    def quicker(self) -> "Part | None":
+        """A form that runs faster and gives the same answers wherever it does not fail, if there is one."""
+        return None
+
 
 @pytree
 class Cut(Part):
@@ -92,6 +97,18 @@ class Weighted(Part):
     unlike_a_slice: MomentMask
     slots: tuple[int, ...] = static()  # of the program's arrays that have a row for each period
     length: int = static()
+    is_guarded: bool = static(default=True)  # against a NaN outside, at the cost of a copy of the data for each run
+
+    @property
+    def _is_row_by_row(self) -> bool:
+        moments = self.problem.source.moments
+        lengths = [len(moments.program.arrays[slot]) for slot in self.slots]  # pyright: ignore[reportArgumentType]
+        return is_row_by_row(
+            moments.program.code.jaxpr, range(moments.signature.rows, max([self.length, *lengths]) + 1)
+        )
+
+    def quicker(self) -> Part | None:
+        return dataclasses.replace(self, is_guarded=False)
 
     def _inside(self, first: Row, stop: Row) -> Bool[Array, " rows"]:
         rows = self.problem.signature.rows
@@ -110,6 +127,8 @@ class Weighted(Part):
     def on(self, first: Row, stop: Row) -> Problem[Rows]:
         source = self.problem.source
         inside = self._inside(first, stop)
+        if not self.is_guarded:
+            return self.problem._replace(source=source.weighted(1.0 * inside))
         # A NaN outside would survive its weight of zero. Repeating a row avoids any in the sample, but can make its
         # own, as in the logarithm of a difference.
         blind = self._blind(first, stop)
@@ -119,6 +138,8 @@ class Weighted(Part):
         return self.problem._replace(source=Rows(_with_arrays(source.moments, arrays), source.estimator, 1.0 * inside))
 
     def leaks(self, first: Row, stop: Row, point: Point) -> MomentMask:
+        if self._is_row_by_row:
+            return self.unlike_a_slice
         still, point = lax.stop_gradient((self, point))
         blind = still._blind(first, stop)
         whole = still.problem.source.moments

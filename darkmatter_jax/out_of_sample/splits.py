@@ -27,6 +27,8 @@ def _rows_before(date: Any, dates: "pandas.Index") -> int:
         raise ValueError("The dates are not in order.")
     if times.dtype.kind in "iuf":
         return int(np.sum(times < float(date)))
+    if isinstance(date, str) and "Q" in date.upper():
+        date = pandas.Period(date)
     start = date.start_time if isinstance(date, pandas.Period) else pandas.Timestamp(str(date))
     times = times.start_time if isinstance(times, pandas.PeriodIndex) else times
     zone = getattr(times, "tz", None) if start.tz is None else None

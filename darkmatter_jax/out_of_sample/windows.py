@@ -28,12 +28,16 @@ from darkmatter_jax.out_of_sample.parts import Divisible, MomentMask, Part, refu
 from darkmatter_jax.report import Printable, Report
 from darkmatter_jax.report.columns import columns_of, frame_of, summary_of
 from darkmatter_jax.runtime.batching import map_lanes
+from darkmatter_jax.runtime.compilation import is_direct
 from darkmatter_jax.runtime.pytrees import pytree, static
 from darkmatter_jax.shapes import Scalar
 from darkmatter_jax.status import EstimationError, Status, first_failure, is_traced
 
 if TYPE_CHECKING:
     import pandas
+
+# A shorter batch would save too little time to be worth the risk of compiling twice.
+_LONG_BATCH_BYTES = 2**23
 
 
 class Window(NamedTuple):
@@ -126,18 +130,35 @@ class _Job:
     optimizer: Any = static()
 
 
-def _window(job: _Job, ends: Int[Array, " 2"]) -> tuple[Fit, FragilityInterval | None, Array, MomentMask]:
+class _Outcome(NamedTuple):
+    fit: Fit
+    interval: FragilityInterval | None
+    status: Array
+    leaks: MomentMask
+
+
+def _window(job: _Job, ends: Int[Array, " 2"]) -> _Outcome:
     problem = job.part.on(*ends)
     # Under a trace nothing is raised, so no sample is needed for a message.
     fit = run(job.estimator, problem, None, job.optimizer)  # pyright: ignore[reportArgumentType]
     leaks = job.part.leaks(*ends, problem.source.at(fit.last_values).point)
     fit = refused_if(leaks.any(), fit)
     if job.level is None:
-        return fit, None, fit.status, leaks
+        return _Outcome(fit, None, fit.status, leaks)
     problem = problem.at(fit.values)
     fragility, _ = measured(problem.source, job.feature)
     interval = interval_of(problem, fit, job.feature, fragility, job.level, True)
-    return fit, interval, first_failure((~fit.converged, fit.status), (True, fragility.status)), leaks
+    return _Outcome(fit, interval, first_failure((~fit.converged, fit.status), (True, fragility.status)), leaks)
+
+
+def _every_window(job: _Job, ends: Int[np.ndarray, "windows 2"]) -> _Outcome:
+    lane_bytes = job.part.problem.source.lane_bytes
+    quicker = job.part.quicker()
+    if quicker is not None and is_direct() and len(ends) * lane_bytes > _LONG_BATCH_BYTES:
+        found = map_lanes(_window, dataclasses.replace(job, part=quicker), ends, lane_bytes)
+        if (np.asarray(found.status) == Status.OK).all():
+            return found
+    return map_lanes(_window, job, ends, lane_bytes)
 
 
 def _dates(whole: Divisible, stops: np.ndarray) -> Labels:
@@ -214,8 +235,7 @@ def windows(
 
     stops = np.arange(size, whole.length + 1, step)
     firsts = np.zeros_like(stops) if expanding else stops - size
-    lane_bytes = part.problem.source.lane_bytes
-    fits, intervals, status, leaks = map_lanes(_window, job, np.column_stack([firsts, stops]), lane_bytes)
+    fits, intervals, status, leaks = _every_window(job, np.column_stack([firsts, stops]))
     whole.refuse_leaks(leaks)
     rows, level = jax.device_put((stops - firsts - whole.lags, level))
     result = Windows(fits, intervals, status, rows, level, expanding, _dates(whole, stops))

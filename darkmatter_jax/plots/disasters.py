@@ -34,7 +34,7 @@ def _sides(economy: RareDisaster, data: Any, level: float, p: Any, xi: Any) -> t
     if p is None:
         p = np.geomspace(rarest, min(commonest, (1 + known["p"]) / 2), _CELLS)
     if xi is None:
-        xi = np.linspace(pole + min((mildest - pole) / _CELLS, known["xi"] - pole), mildest, _CELLS)
+        xi = np.geomspace(min(max(1.02 * pole, known["xi"] / 10), known["xi"]), mildest, _CELLS)
     return Axis.of("p", np.asarray(as_real(p, "`p`"))), Axis.of("xi", np.asarray(as_real(xi, "`xi`")))
 
 
@@ -57,13 +57,13 @@ def _region(ax: "Axes", economy: RareDisaster, data: Any, level: float, x: Axis,
     return pieces
 
 
-def _curve_and_point(ax: "Axes", curve: np.ndarray, premium: float, economy: RareDisaster) -> None:
+def _curve_and_point(ax: "Axes", curve: np.ndarray, premium: float, point: np.ndarray) -> None:
     from matplotlib.patheffects import withStroke
 
     rim = [withStroke(linewidth=4, foreground="white")]
     ax.plot(*curve.T, color=ACCENT, linewidth=2.2, path_effects=rim, label=f"equity premium of {100 * premium:.3g}%")
     marks: dict[str, Any] = {"color": "white", "markeredgecolor": "black", "zorder": 4}
-    ax.plot(economy.params["p"], economy.params["xi"], "o", label="calibration", **marks)
+    ax.plot(*point.T, "o", label="calibration", **marks)
 
 
 @suggests_keywords
@@ -112,9 +112,13 @@ def disaster_map(
 
     ax = axes(ax, (6.2, 4.6))
     surface = draw_cells(ax, x, y, np.asarray(runs), IN_WORDS["worst_case"])
+    if not y.is_log and y.edges[0] > 0:
+        # The measure changes fastest at the lowest ξ, and a logarithm gives those more room.
+        ax.set_yscale("function", functions=(np.log, np.exp))
     outline = [] if data is None else _region(ax, economy, data, level, x, y)
-    _curve_and_point(ax, curve, float(premium), economy)
+    point = np.array([[economy.params["p"], economy.params["xi"]]])
+    _curve_and_point(ax, curve, float(premium), point)
     ax.set(xlabel="probability of a disaster, p", ylabel="ξ (lower means larger disasters)")
     legend_above(ax, 3)
-    draw_contours(ax, x, y, surface, levels, [*outline, curve])
+    draw_contours(ax, x, y, surface, levels, [*outline, curve, point])
     return ax
