@@ -6,7 +6,11 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 # None of these can mix rows without losing the axis that holds them.
-_ROW_BY_ROW = ["abs", "add", "and", "broadcast_in_dim", "convert_element_type", "copy", "cos", "div", "dot_general", "eq", "erf", "exp", "expm1", "ge", "gt", "integer_pow", "le", "lgamma", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "rsqrt", "select_n", "sign", "sin", "slice", "sqrt", "square", "squeeze", "stack", "sub", "tanh", "transpose"]
+_ROW_BY_ROW = (
+    "abs add and broadcast_in_dim convert_element_type copy cos div dot_general eq erf exp expm1 ge gt integer_pow le "
+    "lgamma log log1p logistic lt max min mul ne neg not or pow reduce_max reduce_min reduce_prod reduce_sum rsqrt "
+    "select_n sign sin slice sqrt square squeeze stack sub tanh transpose"
+)
 
 
 def _time_axes(atom: Any, lengths: Container[int]) -> list[int]:
@@ -29,7 +33,7 @@ def _keeps_rows_apart(equation: JaxprEqn, lengths: Container[int]) -> bool:
         return inputs[0] == outputs[0] == [0] and equation.invars[0].aval.shape[0] == equation.outvars[0].aval.shape[0]  # pyright: ignore
     if name == "dot_general" and all(inputs):
         return False
-    return name in _ROW_BY_ROW
+    return name in _ROW_BY_ROW.split()
 
 
 def is_row_by_row(jaxpr: Jaxpr, lengths: Container[int]) -> bool:
