@@ -1,7 +1,8 @@
 """Minimise under constraints: an augmented Lagrangian around optax's L-BFGS.
 
 The loop runs on the host. So the function and its gradient are compiled once, and not again inside a line search,
-and the same compilation serves every set of constraints.
+and the same compilation serves every set of constraints. SciPy's SLSQP, tried in its place, misses the minimum from
+distant starts and beside the edge of the terms' domain.
 """
 
 import functools

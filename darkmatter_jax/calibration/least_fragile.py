@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.calibration.space import CalibrationSpace, Frame, Stop, named_prices
+from darkmatter_jax.calibration.search import Stop, refusals_near, search
+from darkmatter_jax.calibration.space import CalibrationSpace, Frame, named_prices
 from darkmatter_jax.economies.economy import Economy
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.checks import listing, require_level, suggests_keywords
@@ -86,7 +87,7 @@ def _fail(space: CalibrationSpace, stop: Stop, message: str) -> NoReturn:
     """Raise, with the last parameters as the partial result. They are no answer, so they get no report."""
     values = dict(zip(space.names, stop.frame.origin.tolist(), strict=True))
     where = ", ".join(f"{name} = {value:.6g}" for name, value in values.items())
-    refusals = " ".join(dict.fromkeys(refusal for _, refusal in space.obstacles(stop.frame)))
+    refusals = refusals_near(space, stop.frame)
     beyond = f" Calibrations just beyond it are refused: {refusals}" if refusals else ""
     raise EstimationError(f"{message} The search ended at {where}.{beyond}", values)
 
@@ -98,7 +99,7 @@ def _missed(stop: Stop) -> list[str]:
 def _explain_misses(space: CalibrationSpace, accepted: Frame, joint: Stop) -> NoReturn:
     """Name the targets that are out of reach. A compromise misses every one a little, so each is tried alone."""
     missed = _missed(joint)
-    alone = {name: joint if len(space.targets) == 1 else space.search(accepted, nearest=[name]) for name in missed}
+    alone = {name: joint if len(space.targets) == 1 else search(space, accepted, nearest=[name]) for name in missed}
     blamed = {name: stop for name, stop in alone.items() if name in _missed(stop)}
     misses = "; ".join(
         f"{name!r} came no nearer to {space.targets[name]:.6g} than "
@@ -118,7 +119,7 @@ def _explain_misses(space: CalibrationSpace, accepted: Frame, joint: Stop) -> No
 
 def _minimum(space: CalibrationSpace) -> Frame:
     """Reach the baseline's confidence set, then the targets, then the minimum; or say which step failed."""
-    accepted = space.search(space.first_frame, nearest=[])
+    accepted = search(space, space.first_frame, nearest=[])
     if not accepted.feasible:
         _fail(
             space,
@@ -127,14 +128,14 @@ def _minimum(space: CalibrationSpace) -> Frame:
             "the baseline's estimates, vary more parameters, or widen the bounds.",
         )
     names = list(space.targets)
-    joint = space.search(accepted.frame, nearest=names)
+    joint = search(space, accepted.frame, nearest=names)
     if _missed(joint):
         # The near edge of the set can lie in a weakly identified corner, with no way to the targets.
-        accepted = space.search(accepted.frame, nearest=[], level=_INNER_LEVEL)
-        joint = space.search(accepted.frame, nearest=names)
+        accepted = search(space, accepted.frame, nearest=[], level=_INNER_LEVEL)
+        joint = search(space, accepted.frame, nearest=names)
     if _missed(joint):
         _explain_misses(space, accepted.frame, joint)
-    least = space.search(joint.frame)
+    least = search(space, joint.frame)
     if not least.converged:
         _fail(
             space,
@@ -182,13 +183,14 @@ def least_fragile(
         return economy.fragility(feature, **simulation or {})
 
     space = CalibrationSpace(economy, targets, data, vary, bounds or {}, float(require_level(level)), measure)
-    unclipped, steps, _ = _minimum(space)
-    found = space.economy_at(np.clip(unclipped, space.low, space.high))
+    unclipped, steps, _, measured = _minimum(space)
+    values = np.clip(unclipped, space.low, space.high)
+    found = space.economy_at(values)
     at_bound = np.minimum(unclipped - space.low, space.high - unclipped) < _ON_THE_EDGE * steps
     prices = named_prices(found)
     return LeastFragile(
         economy=found,
-        fragility=measure(found),
+        fragility=measured if measured is not None and (values == unclipped).all() else measure(found),
         baseline_test=found.baseline_test(data),
         start=economy,
         start_fragility=space.start,

@@ -7,7 +7,6 @@ and the distances beyond any bounds.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from darkmatter_jax.calibration.constrained import FEASIBILITY, Goal, minimise
+from darkmatter_jax.calibration.constrained import FEASIBILITY
 from darkmatter_jax.economies.economy import Economy
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, require_choice
@@ -31,10 +30,9 @@ from darkmatter_jax.runtime.tracing import Program
 # λ₁ has a kink where it meets λ₂, and minima tend to lie there. This norm of the eigenvalues is smooth. It exceeds
 # λ₁ by 0.14% at such a tie, and by less than 1e-12 when they are 5% apart.
 _NORM = 500
-_MEASURE, _TEST, _FIRST_TARGET = 0, 1, 2
-# In steps of the search: how far to look for the edge of the valid calibrations, and how far to back away from it.
-_PROBE, _RETREAT = 0.01, 0.5
-_ATTEMPTS_AT_TARGETS, _ATTEMPTS_AT_MINIMUM = 12, 5
+MEASURE = 0
+TEST = 1
+FIRST_TARGET = 2
 # A verdict holds only if it was reached in units within this factor of those at its own point.
 _LARGEST_DRIFT = 30
 # Next to an infinite price one step moves it without limit, so no target is counted in more than this many of itself.
@@ -47,6 +45,7 @@ class Frame(NamedTuple):
     origin: np.ndarray
     steps: np.ndarray
     units: np.ndarray
+    fragility: Fragility | None  # at the origin, unless the model is too degenerate to measure there
 
     def values_at(self, point: np.ndarray) -> np.ndarray:
         """The varied parameters, so many steps from the origin."""
@@ -56,15 +55,6 @@ class Frame(NamedTuple):
         """Whether the two count in similar units."""
         ratios = np.append(self.steps / other.steps, self.units / other.units)
         return bool(np.all(np.abs(np.log(ratios)) < np.log(_LARGEST_DRIFT)))
-
-
-class Stop(NamedTuple):
-    """Where a search ended."""
-
-    frame: Frame
-    misses: dict[str, float]  # of each target, in that frame's units
-    feasible: bool
-    converged: bool
 
 
 def named_prices(economy: Economy) -> dict[str, Any]:
@@ -102,12 +92,16 @@ class CalibrationSpace:
         level: float,
         measure: Callable[[Economy], Fragility],
     ) -> None:
-        self.economy, self.level, self.start = economy, level, measure(economy)
+        self.economy = economy
+        self.level = level
+        self.start = measure(economy)
         self.layout, self._values = flatten(economy.params)
         self.positions = self.layout.positions(self.start.names if vary is None else as_names(vary))
         require(len(self.positions) > 0, "`vary` names no parameter. Name at least one, or leave it unset.")
         self.names = tuple(self.layout.names[position] for position in self.positions)
-        self._measure, self._data, self._rows = measure, data, Sample(data).rows
+        self._measure = measure
+        self._data = data
+        self._rows = Sample(data).rows
         origin = self._values[list(self.positions)]
         self.targets = self._checked_targets(targets)
         self.low, self.high = self._checked_bounds(bounds)
@@ -168,21 +162,21 @@ class CalibrationSpace:
         slopes = np.linalg.norm(jacobian * steps, axis=1)
         units = np.where(slopes > 1e-9 * sizes, slopes, sizes)
         units = np.minimum(units, np.where(wanted > 0, _LARGEST_UNIT * wanted, np.inf))
-        return Frame(origin, steps, np.concatenate([np.ones(_FIRST_TARGET), units[1:]]))
+        return Frame(origin, steps, np.concatenate([np.ones(FIRST_TARGET), units[1:]]), measured)
 
-    def _moved(self, frame: Frame, point: np.ndarray) -> Frame:
+    def moved(self, frame: Frame, point: np.ndarray) -> Frame:
         """The frame at a point of a search. Where the model is too degenerate to measure, the old units stay."""
         values = frame.values_at(point)
         with contextlib.suppress(ValueError):
             return self._frame(values, self._measure(self.economy_at(values))) if point.any() else frame
-        return frame._replace(origin=values)
+        return frame._replace(origin=values, fragility=None)
 
     def economy_at(self, varied: Any) -> Economy:
         """The economy with these values of the varied parameters."""
         leaves = self.layout.leaves(self._values, varied, self.positions)
         return self.economy.replace(**self.layout.structure(leaves))
 
-    def _terms(
+    def terms(
         self, point: np.ndarray, frame: Frame, *, measured: bool, level: float, held: Any = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """The terms at a point of a search, and their Jacobian, which is 0 in ``held`` parameters.
@@ -201,50 +195,14 @@ class CalibrationSpace:
         slopes, identity = np.vstack([slope, jacobian]) * frame.steps / frame.units[:, None], np.eye(len(values))
         return np.append(main, beyond), np.where(held, 0, np.vstack([slopes, -identity, identity]))
 
-    def _refusal(self, values: np.ndarray) -> str | None:
+    def is_valid(self, values: np.ndarray) -> bool:
+        """Whether the economy and its baseline test exist at these values, by the search's own compiled terms."""
+        return bool(np.isfinite(_linearise(self._conditions, values)[1][0]).all())
+
+    def refusal(self, values: np.ndarray) -> str:
+        """Why they do not."""
         try:
             self.economy_at(values).baseline_test(self._data)
         except ValueError as refusal:
             return str(refusal)
-        return None
-
-    def obstacles(self, frame: Frame) -> list[tuple[np.ndarray, str]]:
-        """The moves of one parameter that at once leave the valid calibrations, each with its refusal."""
-        moves = np.concatenate([np.eye(len(self.names)), -np.eye(len(self.names))])
-        return [(move, refusal) for move in moves if (refusal := self._refusal(frame.values_at(_PROBE * move)))]
-
-    def _retreat(self, frame: Frame) -> np.ndarray | None:
-        """A move away from the edge of the valid calibrations, if the frame's origin is on it."""
-        if not (moves := [move for move, _ in self.obstacles(frame)]):
-            return None
-        trials = (-_RETREAT / 2**halvings * np.sum(moves, axis=0) for halvings in range(20))
-        return next((trial for trial in trials if self._refusal(frame.values_at(trial)) is None), None)
-
-    def _goal(self, nearest: list[str] | None) -> Goal:
-        index = np.arange(_FIRST_TARGET + len(self.targets) + 2 * len(self.names))
-        at_most = (index == _TEST) | (index >= _FIRST_TARGET + len(self.targets))
-        slots = [slot for slot, name in enumerate(self.targets, _FIRST_TARGET) if nearest is None or name in nearest]
-        named = np.isin(index, slots)
-        if nearest is None:
-            return Goal(linear=1.0 * (index == _MEASURE), quadratic=0.0 * index, equal=named, at_most=at_most)
-        return Goal(linear=0.0 * index, quadratic=1.0 * named, equal=index < 0, at_most=at_most)
-
-    def search(self, frame: Frame, nearest: list[str] | None = None, level: float | None = None) -> Stop:
-        """Look for the least fragile calibration or, given some targets' names, the one that is nearest to those."""
-        goal, here = self._goal(nearest), np.zeros(len(self.names))
-        terms = functools.partial(self._terms, measured=nearest is None, level=level or self.level)
-        attempts = _ATTEMPTS_AT_MINIMUM if nearest is None else _ATTEMPTS_AT_TARGETS
-        while True:
-            outcome = minimise(functools.partial(terms, frame=frame), here, goal)
-            began, frame, attempts = frame, self._moved(frame, outcome.point), attempts - 1
-            # A standard error can vanish at the edge, and the slope with it, so no minimum there is believed.
-            retreat = None if outcome.converged and nearest is not None else self._retreat(frame)
-            if not attempts or (retreat is None and frame.resembles(began)):
-                break
-            if retreat is not None:
-                # The terms do not see the edge coming, so a search can stall on it. The others may find a way round.
-                along = minimise(functools.partial(terms, frame=frame, held=retreat != 0), retreat, goal)
-                frame = self._moved(frame, along.point)
-        misses = (outcome.terms[: len(began.units)] * began.units / frame.units)[_FIRST_TARGET:]
-        converged = outcome.converged and retreat is None and frame.resembles(began)
-        return Stop(frame, dict(zip(self.targets, misses, strict=True)), outcome.feasible, converged)
+        return ""
