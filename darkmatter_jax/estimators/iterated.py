@@ -46,6 +46,7 @@ class _State(NamedTuple):
     next_point: Array
     change: Array
     finished: Array
+    widest: Any = UNDECIDED  # the greatest of the covariance's choices in the last rounds that could make them
 
 
 def after_pilot(pilot: Rounds, outcome: Outcome) -> Outcome:
@@ -60,9 +61,6 @@ def after_pilot(pilot: Rounds, outcome: Outcome) -> Outcome:
 def standardising_root(source: Source, point: Point) -> MomentMatrix:
     """The root of a first weight that gives each moment an equal voice, whatever its units."""
     sizes = lax.stop_gradient(source).noise(lax.stop_gradient(point))
-    # A moment that the point fits exactly has only rounding error for its size.
-    slopes = lax.stop_gradient(source.moments.derivatives(source.mean, point)[1])
-    sizes = jnp.maximum(sizes, jnp.nan_to_num(1e-8 * jnp.abs(lax.stop_gradient(point)) @ jnp.abs(slopes), posinf=0))
     return jnp.diag(1 / jnp.where(sizes > 0, sizes, 1))
 
 
@@ -123,12 +121,6 @@ def _approach(problem: Problem[Any], root: MomentMatrix, start: Point) -> tuple[
     return jnp.where(last.status == Status.OK, point + last.step, start), evaluations
 
 
-def _unstarted(start: Point) -> Outcome:
-    zero = jnp.int32(0)
-    none = jnp.zeros(len(start), bool)
-    return Outcome(zero, none, none, jnp.zeros_like(start), zero, jnp.diag(start))
-
-
 def _smooth_search(problem: Problem[Any], root: MomentMatrix, start: Point) -> tuple[Point, Outcome]:
     near, plain = _approach(problem, root, start)
     point, outcome = descend(lambda point: _local(point, problem.source, root), near, problem.low, problem.high)
@@ -164,7 +156,7 @@ def _search(problem: Problem[Any], root: MomentMatrix, start: Point) -> tuple[Po
         outcome = outcome._replace(evaluations=last.outcome.evaluations + outcome.evaluations)
         return _Tangents(point, outcome, jumps, jnp.max(jnp.abs(change) / errors), last.number + 1)
 
-    first = _Tangents(start, _unstarted(start), jnp.array(False), jnp.asarray(jnp.inf, float), jnp.int32(0))
+    first = _Tangents(start, Outcome.before(start), jnp.array(False), jnp.asarray(jnp.inf, float), jnp.int32(0))
     last = lax.while_loop(unfinished, advance, first)
     unsettled = last.jumps & ((last.outcome.status != Status.OK) | (last.move > 0.5))
     status = jnp.where(unsettled, jnp.int32(Status.JUMPS), last.outcome.status)
@@ -192,7 +184,7 @@ def _run(problem: Problem[Any], first_root: MomentMatrix, start: Point, steps: i
         count = state.last.number
         at = state.next_point
         first = first_root, UNDECIDED, jnp.int32(Status.OK)
-        held = jnp.where(count > _ROUNDS_OF_CHOICE, state.last.choices, UNDECIDED)
+        held = jnp.where(count > _ROUNDS_OF_CHOICE, state.widest, UNDECIDED)
         root, choices, weight_status = (
             first if steps == 1 else lax.cond(count == 0, lambda: first, lambda: weight(at, held))
         )
@@ -216,15 +208,20 @@ def _run(problem: Problem[Any], first_root: MomentMatrix, start: Point, steps: i
         still = (count > 0) & jnp.all((jnp.abs(change) <= tolerance) | outcome.on_bound)
         settled = still | met | (jumps & (count + 1 >= _ROUNDS_WITH_JUMPS))
         exhausted = (status == Status.OK) & ~settled & (count + 1 >= _MOST_ROUNDS)
-        outcome = outcome._replace(status=jnp.where(exhausted, jnp.int32(Status.NO_CONVERGENCE), status))
+        outcome = outcome._replace(
+            status=jnp.where(exhausted, jnp.int32(Status.NO_CONVERGENCE), status),
+            culprits=jnp.where(exhausted, jnp.abs(change) > tolerance, outcome.culprits),
+        )
         ahead = jnp.clip(_extrapolate(state, point, change, deviation, problem.source.size), problem.low, problem.high)
         last = Rounds(point, jnp.where(met, point, at), outcome, choices, count + 1)
-        return _State(last, ahead, change, settled | (outcome.status != Status.OK))
+        # The last choice would depend on the parity of the round, and so on the start.
+        widest = jnp.where(count > _ROUNDS_OF_CHOICE - 8, jnp.maximum(state.widest, choices), choices)
+        return _State(last, ahead, change, settled | (outcome.status != Status.OK), widest)
 
     def unfinished(state: _State) -> Array:
         return ~state.finished if steps is None else state.last.number < steps
 
-    before = Rounds(start, start, _unstarted(start), UNDECIDED, jnp.int32(0))
+    before = Rounds(start, start, Outcome.before(start), UNDECIDED, jnp.int32(0))
     return lax.while_loop(unfinished, advance, _State(before, start, jnp.zeros_like(start), jnp.array(False))).last
 
 

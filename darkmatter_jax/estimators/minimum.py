@@ -43,4 +43,4 @@ def minimum(
         gradient = jax.grad(objective)(point, source, extras)
         return stationarity(gradient, point, outcome.on_bound, low, high)
 
-    return implicit(solve, residual, (problem, extras, jax.lax.stop_gradient(start)))
+    return implicit(solve, residual, (problem, extras, jax.lax.stop_gradient(start)), lambda end: end.kinked.any())

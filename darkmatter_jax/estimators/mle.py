@@ -23,6 +23,7 @@ from darkmatter_jax.moments.problem import Problem, pose
 from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.moments.source import Sampling, Source
 from darkmatter_jax.numerics.descent import stationarity
+from darkmatter_jax.numerics.kinks import curvature_of_kinks
 from darkmatter_jax.numerics.linalg import is_definite, whitener
 from darkmatter_jax.runtime.pytrees import pytree, static
 from darkmatter_jax.runtime.tracing import arguments_read
@@ -49,6 +50,14 @@ def _scores(rows: Rows, point: Point) -> Float[Array, "parameters rows"]:
 
 def _curvature(rows: Rows, point: Point) -> ParameterMatrix:
     return rows.moments.derivatives(jax.grad(lambda point: _objective(point, rows)), point)[1]
+
+
+def _hidden_curvature(
+    rows: Rows, point: Point, scores: Float[Array, "parameters rows"], kinked: ParameterMask
+) -> ParameterMatrix:
+    rows, point, scores = jax.lax.stop_gradient((rows, point, scores))
+    gradient = jax.grad(lambda point: _objective(point, rows))
+    return curvature_of_kinks(gradient, point, kinked, scores @ scores.T / rows.size, jnp.asarray(rows.size))
 
 
 def _spread_within(matrix: ParameterMatrix, on_bound: ParameterMask) -> tuple[ParameterMatrix, Flag]:
@@ -84,10 +93,12 @@ class Mle(Estimator):
         rows = problem.source
         point, outcome = minimum(_objective, problem, None, rows.point, _scores)
         value = _objective(point, rows)
-        curvature = _curvature(rows, point)
+        scores = _scores(rows, point)
+        hidden = _hidden_curvature(rows, point, scores, outcome.kinked)
+        curvature = jnp.where(jnp.outer(outcome.kinked, outcome.kinked), hidden, _curvature(rows, point))
         spread, identified = _spread_within(curvature, outcome.on_bound)
         sensitivity = spread @ spread.T
-        estimate = rows.estimator.estimate(_scores(rows, point), rows.signature.free_names, rows.weights)
+        estimate = rows.estimator.estimate(scores, rows.signature.free_names, rows.weights)
 
         unseen = jnp.zeros(len(point), bool)
         if self.kind == "hessian":

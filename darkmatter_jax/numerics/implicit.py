@@ -14,13 +14,17 @@ Details = TypeVar("Details")
 
 
 def implicit(
-    solve: Callable[[Any], tuple[Array, Details]], residual: Callable[[Array, Any, Details], Array], inputs: Any
+    solve: Callable[[Any], tuple[Array, Details]],
+    residual: Callable[[Array, Any, Details], Array],
+    inputs: Any,
+    unsolved: Callable[[Details], Array] | None = None,
 ) -> tuple[Array, Details]:
     """``solve(inputs)``, a root and details, differentiable to every order by ``residual(root, inputs, details) = 0``.
 
     Neither function may close over a traced value. The details count as constants. Unlike ``lax.custom_root``,
     this traces the residual only when a derivative is asked for, and only in the inputs that vary, so that an
-    infinite derivative in any other does no harm.
+    infinite derivative in any other does no harm. Where ``unsolved(details)`` says that the equation does not
+    describe the solution, as at a kink, every derivative is NaN.
     """
     leaves, structure = jax.tree.flatten(inputs)
 
@@ -41,6 +45,8 @@ def implicit(
         _, shift = jax.jvp(lambda *moved: at(root, *moved), given, [tangents[index] for index in moving])
         scales = jax.lax.stop_gradient(jnp.where(jnp.diag(slope) == 0, 1, jnp.abs(jnp.diag(slope))) ** -0.5)
         change = -scales * (inverse(slope * jnp.outer(scales, scales)) @ (scales * shift))
+        if unsolved is not None:
+            change += jnp.where(unsolved(details), jnp.nan, 0) * sum(jnp.sum(tangents[index]) for index in moving)
         return (root, details), (change, zero_from_primal(details, symbolic_zeros=True))
 
     solution.defjvp(rule, symbolic_zeros=True)

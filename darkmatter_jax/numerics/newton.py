@@ -10,9 +10,9 @@ from jax import Array, lax
 from darkmatter_jax.status import Status
 
 SEARCHING = -1
-_SUFFICIENT_DECREASE = 1e-4
+SUFFICIENT_DECREASE = 1e-4
 # Close to a minimum the true decrease is smaller than the rounding error of the objective.
-_ROUNDING = 1e-12
+ROUNDING = 1e-12
 
 
 class Proposal(NamedTuple):
@@ -53,7 +53,7 @@ def minimize(
         point, current, length, evaluations = search
         trial = project(point + length * current.step)
         proposal = propose(trial, current.notes)
-        ceiling = current.value + _SUFFICIENT_DECREASE * length * current.slope + _ROUNDING * jnp.abs(current.value)
+        ceiling = current.value + SUFFICIENT_DECREASE * length * current.slope + ROUNDING * jnp.abs(current.value)
         accepted = (proposal.value <= ceiling + current.slack) | (evaluations == 0)
         point, current = jax.tree.map(
             lambda new, old: jnp.where(accepted, new, old), (trial, proposal), (point, current)
