@@ -64,7 +64,7 @@ def _orthogonal_factors(tall: Array) -> tuple[Array, Array]:
     """
     columns = tall.shape[1]
     packed, scales = jnp.linalg.qr(tall, mode="raw")
-    corner = jnp.eye(*tall.shape)
+    corner = jnp.eye(len(tall), columns)
     vectors = jnp.tril(packed.T, -1) + corner
     overlaps = scales[:, None] * jnp.triu(vectors.T @ vectors, 1)
     applied = solve_triangular(overlaps, scales[:, None] * vectors[:columns].T, unit_diagonal=True)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from darkmatter_jax.report import Printable
-from darkmatter_jax.sweeps.trees import merged, named
+from darkmatter_jax.report.columns import named
+from darkmatter_jax.sweeps.trees import merged
 
 
 def _laws(node: Any, part: int) -> Any:

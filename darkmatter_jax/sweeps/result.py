@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,12 +11,11 @@ import numpy as np
 
 from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import listing, require_level
-from darkmatter_jax.inputs.parameters import element_names
+from darkmatter_jax.report.columns import columns_of, frame_of, is_status, joined, named
 from darkmatter_jax.status import Status
 from darkmatter_jax.sweeps.grid import Grid
 from darkmatter_jax.sweeps.intervals import NO_INTERVALS, Intervals
 from darkmatter_jax.sweeps.table import paper_table
-from darkmatter_jax.sweeps.trees import named
 
 if TYPE_CHECKING:
     import pandas
@@ -43,24 +42,11 @@ class Sweep:
 
     def _columns(self, tree: Any) -> dict[str, np.ndarray]:
         """Each element of each array, with shape (cells, replications)."""
-        columns, axes = {}, len(self.grid.shape) + 1
-        for path, leaf in named(tree):
-            flat = np.reshape(np.asarray(leaf), (self.grid.cells, leaf.shape[axes - 1], -1))
-            _joined(
-                columns,
-                dict(zip(element_names(path or "value", leaf.shape[axes:]), np.moveaxis(flat, 2, 0), strict=True)),
-            )
-        return columns
+        columns = columns_of(tree, len(self.grid.shape) + 1)
+        return {name: column.reshape(self.grid.cells, -1) for name, column in columns.items()}
 
-    def _points(self, repeats: int) -> dict[str, np.ndarray]:
-        points = self.grid.point(np.repeat(np.arange(self.grid.cells), repeats))
-        return {
-            element: column
-            for name, values in points.items()
-            for element, column in zip(
-                element_names(name, values.shape[1:]), values.reshape(len(values), -1).T, strict=True
-            )
-        }
+    def _points(self, repeats: int) -> dict[str, Any]:
+        return columns_of(self.grid.point(np.repeat(np.arange(self.grid.cells), repeats)), 1)
 
     def _statuses(self) -> dict[str, np.ndarray]:
         """The status of each result in the output, with shape (cells, replications), under its fields' prefix."""
@@ -68,7 +54,7 @@ class Sweep:
         return {
             path.removesuffix("status"): codes.reshape(*lanes, -1).max(axis=2)
             for path, codes in named(self.tidy)
-            if _is_status(path, codes)
+            if is_status(path, codes)
         }
 
     def _first_failure(self) -> np.ndarray:
@@ -79,9 +65,11 @@ class Sweep:
 
     def successes(self) -> dict[str, np.ndarray]:
         """Each number in the output, with shape (cells, replications), and NaN where its run failed."""
-        statuses, overall, columns = self._statuses(), self._first_failure(), {}
+        statuses = self._statuses()
+        overall = self._first_failure()
+        columns = {}
         for name, column in self._columns(self.tidy).items():
-            if not _is_status(name, column):
+            if not is_status(name, column):
                 # A number outside every result may derive from any of them, so it counts only if all succeeded.
                 owner = max(filter(name.startswith, statuses), key=len, default=None)
                 columns[name] = np.where((overall if owner is None else statuses[owner]) == Status.OK, column, np.nan)
@@ -95,17 +83,9 @@ class Sweep:
 
     def to_frame(self) -> "pandas.DataFrame":
         """One row for each cell and replication, and one column for each number."""
-        import pandas
-
-        table: dict[str, Any] = self._points(self.replications)
-        table = _joined(table, {"replication": np.tile(np.arange(self.replications), self.grid.cells)})
-        for name, column in self._columns(self.tidy).items():
-            column = column.ravel()
-            labels = [status.name for status in Status]
-            table = _joined(
-                table, {name: pandas.Categorical.from_codes(column, labels) if _is_status(name, column) else column}
-            )
-        return pandas.DataFrame(table)
+        replication = np.tile(np.arange(self.replications), self.grid.cells)
+        table = joined(self._points(self.replications), {"replication": replication})
+        return frame_of(joined(table, columns_of(self.tidy, len(self.grid.shape) + 1)))
 
     def _true_columns(self, truth: Any) -> dict[str, np.ndarray]:
         """Each true value, with shape (cells, 1)."""
@@ -122,11 +102,13 @@ class Sweep:
 
     def _outcomes(self, truth: Any, level: float) -> Iterator[tuple[str, str, np.ndarray]]:
         """Each quantity and measure, with its (cells, replications) outcomes. NaN marks a lane that does not count."""
-        columns, widths = self._columns(self.tidy), self._columns(self.intervals.half_widths(level))
+        columns = self._columns(self.tidy)
+        widths = self._columns(self.intervals.half_widths(level))
         true = {} if truth is None else self._true_columns(truth)
-        unused, successes = set(true), self.successes()
+        unused = set(true)
+        successes = self.successes()
         for name, column in columns.items():
-            if _is_status(name, column):
+            if is_status(name, column):
                 yield from ((name, Status(code).name, column == code) for code in np.unique(column).tolist() if code)
                 continue
             column = successes[name]
@@ -163,7 +145,7 @@ class Sweep:
             lanes = pandas.DataFrame(outcomes.T, dtype=float)
             statistics = {"estimate": lanes.mean(), "error": lanes.sem(), "count": lanes.count()}
             tables.append(
-                pandas.DataFrame(_joined(self._points(1), {"quantity": quantity, "measure": measure} | statistics))
+                pandas.DataFrame(joined(self._points(1), {"quantity": quantity, "measure": measure} | statistics))
             )
         return pandas.concat(tables).sort_index(kind="stable").reset_index(drop=True)
 
@@ -174,6 +156,7 @@ class Sweep:
         *,
         quantities: Sequence[str] | None = None,
         notes: bool = True,
+        symbols: Mapping[str, str] | None = None,
     ) -> str:
         """The summary as a paper prints it, for a LaTeX ``table`` environment. No package is needed.
 
@@ -183,12 +166,13 @@ class Sweep:
             quantities: The columns of ``to_frame()`` to show. By default, those that have a true value, the tests and
                 the failures; or all, if nothing has a true value and there is no test.
             notes: Whether to add a note on the replications and the errors.
+            symbols: LaTeX to set in place of names, such as ``{"mu": "$\\mu$"}``.
 
         Returns:
             A table with a row for each cell, and Monte Carlo errors in parentheses.
         """
         report = paper_table(self.summary(truth, level), self.grid.cells, self.replications, level, quantities)
-        return report.latex(notes)
+        return report.latex(notes, symbols)
 
     def __repr__(self) -> str:
         failures = ", ".join(f"{count:,} {status.name}" for status, count in self.failures.items()) or "none"
@@ -196,21 +180,6 @@ class Sweep:
             f"Sweep of {self.grid.cells:,} cells over {', '.join(self.grid.names)}, with {self.replications:,} "
             f"replications each. Failures: {failures}. See .values, .to_frame() and .summary()."
         )
-
-
-def _is_status(name: str, values: np.ndarray) -> bool:
-    if name.rpartition(".")[2] != "status" or values.dtype != np.int32:
-        return False
-    return bool(values.min() >= 0 and values.max() <= max(Status))
-
-
-def _joined(table: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
-    """Add columns, marking any whose name is taken so that neither is lost."""
-    for name, column in more.items():
-        while name in table:
-            name += "_"
-        table[name] = column
-    return table
 
 
 def _truth_for(name: str, true: dict[str, np.ndarray]) -> str | None:

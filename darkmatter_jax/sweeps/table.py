@@ -27,7 +27,7 @@ def _entry(estimate: float, error: float) -> str:
 def _shown(rows: "pandas.DataFrame", quantities: Sequence[str] | None) -> Any:
     if quantities is None:
         is_mean = rows["measure"] == "mean"
-        return rows[~is_mean] if rows["measure"].isin(["bias", "rejection rate"]).any() else rows
+        return rows[~is_mean] if {"bias", "rejection rate"} & set(rows["measure"]) else rows
     quantities = [quantities] if isinstance(quantities, str) else list(quantities)
     require(bool(quantities), "`quantities` is empty. Name at least one, or leave it out.")
     for quantity in quantities:

@@ -1,7 +1,7 @@
 """From a function's output to a flat list of arrays, and from the arrays of every run back to trees."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -69,18 +69,6 @@ def outline(output: Any) -> tuple[list[Any], Outline]:
         return [tidy(child) for child in children if child is not None]
 
     return leaves, Outline(tidy(output), structure)
-
-
-def named(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested dicts and lists, under names such as ``fit.params.mu``."""
-    if isinstance(node, Mapping):
-        for name, child in node.items():
-            yield from named(child, f"{path}.{name}" if path else str(name))
-    elif isinstance(node, list | tuple):
-        for index, child in enumerate(node):
-            yield from named(child, f"{path or 'value'}[{index}]")
-    else:
-        yield path, node
 
 
 def merged(parts: Sequence[tuple[np.ndarray, Any]], shape: tuple[int, ...], name: str = "value") -> Any:

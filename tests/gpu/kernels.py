@@ -120,9 +120,29 @@ def mle(sample):
     return dm.mle(lambda p, d: -jnp.logaddexp(0, d[:, 1:] @ p), np.zeros(5), sample, dm.Clustered(np.arange(600) // 9))
 
 
+@kernel(SAMPLE)
+def windows(sample):
+    return dm.windows(LINEAR, np.zeros(3), sample, size=250)
+
+
+@kernel((2,))
+def simulated_model(values):
+    def simulate(key, p, n):
+        return p["mean"] + p["scale"] * jax.random.normal(key, (n,))
+
+    model = dm.SimulatedModel(simulate, lambda x: {"mean": x.mean(), "sd": x.std()}, lambda x: {"top": x.max()})
+    targets = dm.Targets({"mean": values[0], "sd": values[1], "top": 3.0}, rows=90)
+    return dm.fragility(model, dm.gmm(model, {"mean": 0.0, "scale": 1.0}, targets), targets)
+
+
 @kernel((3000,), SAMPLE)
 def confidence_set(values, sample):
     return dm.confidence_set(lambda p, d: d - p, [values], sample, "k")
+
+
+@kernel(SAMPLE, most_passes=2000)
+def posterior(sample):
+    return dm.posterior(WITH_NUISANCE, np.ones(2), sample, key=KEY).draws
 
 
 @kernel(SAMPLE, most_passes=2000)
@@ -168,12 +188,12 @@ def simulated_long_run_risk(gamma):
     return dm.models.LongRunRisk(gamma=gamma).fragility(method="simulation")
 
 
-@kernel((30,), lanes=True)
+@kernel((30,), lanes=True, most_passes=2100)
 def global_long_run_risk(gamma):
     return dm.models.LongRunRisk(gamma=gamma, solution="global").prices()
 
 
-@kernel((30,), lanes=True)
+@kernel((), most_passes=2100)
 def habit(gamma):
     return dm.models.Habit(gamma=gamma).fragility()
 

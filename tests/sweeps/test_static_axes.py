@@ -85,6 +85,8 @@ def test_a_summary_as_a_latex_table():
     lines = [" ".join(line.split()) for line in result.to_latex(lambda at: {"x_1": at["a"]}).splitlines()]
     assert r"a & x\_1 bias \\" in lines
     assert any(line.replace("$", "").startswith(f"2 & {draws.mean() - 2:.2f}") for line in lines)
-    assert "other mean" in result.to_latex(notes=False)
+    assert "other mean & $x$ mean" in " ".join(
+        result.to_latex(quantities=["other", "x_1"], symbols={"x_1": "$x$"}).split()
+    )
     with pytest.raises(ValueError, match="Did you mean 'x_1'"):
         result.to_latex(quantities=["x1"])
