@@ -22,7 +22,7 @@ from jaxtyping import Float
 
 from darkmatter_jax.numerics.linalg import inverse
 from darkmatter_jax.runtime.compilation import compiled
-from darkmatter_jax.shapes import Code, Scalar
+from darkmatter_jax.shapes import Code, Flag, Scalar
 from darkmatter_jax.solvers.grid import Basis, Columns, Grid, StateFunction, combine, sum_of_products
 from darkmatter_jax.solvers.markov import NEXT, Markov, Outcomes, Visits
 from darkmatter_jax.status import Status, first_failure
@@ -35,8 +35,9 @@ _MOST_STEPS = 60
 _LONGEST_STEP = 3.0
 # Newton's method squares the error, so a step this short leaves only rounding.
 _LAST_STEP = 1e-5
-# A search that ends above the first of these log ratios has run away. At the second it is stopped.
-_HUGE_RATIO, _ENDLESS_RATIO = 15.0, 40.0
+# A search that passes the first of these log ratios and never settles has run away. At the second it is stopped.
+_HUGE_RATIO = 15.0
+_ENDLESS_RATIO = 40.0
 _WIDENING = 0.25
 
 
@@ -127,19 +128,31 @@ def _lane_by_lane(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(lax.platform_dependent, cpu=sequential_vmap(function), default=function)
 
 
+class _Search(NamedTuple):
+    coefficients: Array
+    length: Scalar  # of the last step
+    steps: Array
+    ran_away: Flag
+
+
 def _newton(equations: _Equations) -> tuple[Array, Code]:
     """Steps are capped and never rejected. As in policy iteration, a good one can raise the residual."""
-    at_nodes, recursion = equations.at_nodes, equations.recursion
+    at_nodes = equations.at_nodes
+    recursion = equations.recursion
 
-    def highest(coefficients: Array) -> Scalar:
-        return recursion.log_ratio(at_nodes @ coefficients).max()
+    def is_running_away(coefficients: Array) -> Flag:
+        """Whether the highest price is huge and would rise with no help from other states. If not, blame the grid."""
+        values = at_nodes @ coefficients
+        top = jnp.argmax(recursion.chi * values)
+        falls = recursion.chi * (equations.implied(values) - values)[top] < 0
+        return ~(recursion.log_ratio(values[top]) < _HUGE_RATIO) & ~falls
 
-    def unfinished(search: tuple[Array, Scalar, Array]) -> Array:
-        coefficients, length, steps = search
-        return (length > _LAST_STEP) & (steps < _MOST_STEPS) & (highest(coefficients) < _ENDLESS_RATIO)
+    def unfinished(search: _Search) -> Flag:
+        highest = recursion.log_ratio(at_nodes @ search.coefficients).max()
+        return (search.length > _LAST_STEP) & (search.steps < _MOST_STEPS) & (highest < _ENDLESS_RATIO)
 
-    def advance(search: tuple[Array, Scalar, Array]) -> tuple[Array, Scalar, Array]:
-        coefficients, _, steps = search
+    def advance(search: _Search) -> _Search:
+        coefficients = search.coefficients
         implied, jacobian = equations.linearised(equations.following(coefficients))
         step = jnp.linalg.solve(jacobian, implied - at_nodes @ coefficients)
         length = jnp.abs(at_nodes @ step).max()
@@ -148,15 +161,16 @@ def _newton(equations: _Equations) -> tuple[Array, Code]:
         is_level = np.arange(len(step)) == 0
         lengths = jnp.where(is_level, jnp.abs(step), jnp.abs(at_nodes @ step - step[0]).max())
         moved = coefficients + step / jnp.maximum(jnp.abs(recursion.chi) * lengths / _LONGEST_STEP, 1)
-        return jnp.where(jnp.isfinite(length), moved, coefficients), length, steps + 1
+        moved = jnp.where(jnp.isfinite(length), moved, coefficients)
+        return _Search(moved, length, search.steps + 1, search.ran_away | is_running_away(moved))
 
-    start = jnp.zeros(len(at_nodes)), jnp.ones(()), jnp.zeros((), int)
-    coefficients, length, _ = lax.while_loop(unfinished, advance, start)
+    start = _Search(jnp.zeros(len(at_nodes)), jnp.ones(()), jnp.zeros((), int), jnp.asarray(recursion.kappa >= 1))
+    coefficients, length, _, ran_away = lax.while_loop(unfinished, advance, start)
     given = (equations.payoffs, equations.probabilities, *equations.bases)
     unsolved = ~(length <= _LAST_STEP)
     return coefficients, first_failure(
         (~jnp.isfinite(sum(part.sum() for part in given)), Status.NOT_FINITE),
-        (unsolved & ~(highest(coefficients) < _HUGE_RATIO), Status.NO_FINITE_PRICE),
+        (unsolved & ran_away, Status.NO_FINITE_PRICE),
         (unsolved, Status.NO_CONVERGENCE),
     )
 

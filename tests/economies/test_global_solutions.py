@@ -84,9 +84,9 @@ def test_the_claim_with_no_price_is_named(changes, claim):
 
 @pytest.mark.slow
 def test_too_few_nodes_are_raised_once_and_then_refused():
-    assert Habit(nodes=10).equilibrium.log_ratio.grid.shape == (15,)
+    assert Habit(nodes=22).equilibrium.log_ratio.grid.shape == (33,)
     with pytest.raises(ValueError, match="`nodes`"):
-        Habit(nodes=4)
+        Habit(nodes=10)
 
 
 @pytest.mark.slow
