@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from darkmatter_jax.covariance.base import Robust
 from darkmatter_jax.covariance.horizon import flat_band
-from darkmatter_jax.covariance.kernels import KERNELS, by_transform
+from darkmatter_jax.covariance.kernels import KERNELS, smoothed
 from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.inputs.checks import require, require_choice, require_count
 from darkmatter_jax.inputs.size import require_entries
@@ -112,7 +112,7 @@ def _with_mean_share(lagged: Autoregression, deviations: Series) -> Autoregressi
     band = jnp.where(band < rows, band, 0)
     window = KERNELS["quadratic-spectral"].weight(jnp.arange(rows) * jnp.where(band > 0, band, rows) / rows)
     variance = residuals @ residuals.T
-    long_run = by_transform(residuals, window) / (1 - (2 * window.sum() - 1) / rows)
+    long_run = smoothed(residuals, window) @ residuals.T / (1 - (2 * window.sum() - 1) / rows)
     # Of the M with M S M' = variance, this one alone is unaffected by the order and the mixing of the columns.
     white = whitener(variance)
     root = variance @ white.T

@@ -13,7 +13,7 @@ from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.inputs.checks import dependent_columns, listing, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.numerics.linalg import SMALLEST_EIGENVALUE, is_definite, whitener
 from darkmatter_jax.report import Printable, Report, Table, failure, number
-from darkmatter_jax.shapes import RowWeights, Series
+from darkmatter_jax.shapes import RowWeights, Scalar, Series
 from darkmatter_jax.status import Status, first_failure, nan_unless
 
 PREWHITENING = ("no", "diagonal", "full")
@@ -145,6 +145,16 @@ class Covariance(eqx.Module):
 
     def held_at(self, estimate: LongRunCovariance) -> "Covariance":
         """This estimator with the choices that it made for an estimate, so that it is smooth in the series."""
+        return self
+
+    def first_order(
+        self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None
+    ) -> tuple[LongRunCovariance, "Covariance"]:
+        """The estimate, and a cheap estimator with its first derivatives there, with any filter held still."""
+        return self.estimate(series, names, weights), self
+
+    def rough(self, rows: Scalar | float, columns: int) -> "Covariance":
+        """A cheap estimator of this kind that chooses nothing from the data, for a correction or a diagnostic."""
         return self
 
     def for_influences(self) -> "Covariance":

@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from darkmatter_jax.covariance.bandwidth import RULES
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
+from darkmatter_jax.covariance.first_order import FirstOrder
 from darkmatter_jax.covariance.horizon import Band, flat_band
-from darkmatter_jax.covariance.kernels import KERNELS, MOST_DIRECT_LAGS, by_lags, by_transform
+from darkmatter_jax.covariance.kernels import KERNELS, MOST_DIRECT_LAGS, by_lags, smoothed
 from darkmatter_jax.covariance.prewhitening import NONE, Filter, fit_filter, no_filter, refit_filter
 from darkmatter_jax.covariance.rows import Rows
 from darkmatter_jax.inputs.arrays import as_real
@@ -164,6 +165,16 @@ class HAC(Covariance):
         return Band(jnp.where(earlier < 0, frequencies, earlier), band.overlapping & wider & (form < 0))
 
     def estimate(self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None) -> LongRunCovariance:
+        return self.first_order(series, names, weights)[0]
+
+    def rough(self, rows: Scalar | float, columns: int) -> Covariance:
+        if self.rule is None and not self.prewhiten:
+            return self
+        return HAC("bartlett", jnp.clip(rows / (2 * columns + 1), 1, rows**0.5), center=self.center)
+
+    def first_order(
+        self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None
+    ) -> tuple[LongRunCovariance, Covariance]:
         size, rows = series.shape
         sample = Rows(rows, weights)
         kernel = KERNELS[self.kernel]
@@ -193,11 +204,12 @@ class HAC(Covariance):
         lags = jnp.arange(rows if most is None else min(most + 1, rows))
         window = kernel.weight(lags / bandwidth)
         window = window if weights is None else jnp.where(lags < sample.span, window, 0)
-        total = (by_transform if most is None else by_lags)(residuals, window)
+        neighbours = smoothed(residuals, window)
+        total = neighbours @ residuals.T if most is None else by_lags(residuals, window)
         valid &= most is None or bandwidth <= most + 1
         # Centring removes the lowest frequency, which is much of a narrow band.
         lost = (self.center & (band > 0)) * (2 * window.sum() - 1) / sample.span
-        return LongRunCovariance.of(
+        estimate = LongRunCovariance.of(
             total * jnp.outer(scales, scales) / (sample.count * (1 - lost)),
             self._method,
             names,
@@ -211,6 +223,7 @@ class HAC(Covariance):
             valid=valid & (weights is None or sample.span >= self._fewest_rows(size)),
             fitted=self.prewhiten == "bic" or fitted.definite | ~jnp.isfinite(series).all(),
         )
+        return estimate, FirstOrder(estimate, neighbours * scales[:, None] / (1 - lost), sample.count, self.center)
 
     @property
     def _method(self) -> str:

@@ -54,7 +54,7 @@ def padded_length(least: int) -> int:
 
 
 def by_lags(series: Array, weights: Array) -> Array:
-    """As ``by_transform``, in O(n) time, for the few lags that these weights cover."""
+    """Σ over rows s and t of ``weights[|s − t|] x_s x_t'``, in O(n) time, for the few lags that these weights cover."""
     rows, lags = series.shape[1], len(weights) - 1
     padded, weights = jnp.pad(series.T, ((lags, 0), (0, 0))), weights.at[0].multiply(0.5)
     terms = (weights[lag] * padded[lags - lag : lags - lag + rows] for lag in range(lags + 1))
@@ -77,8 +77,8 @@ def autocovariances(series: Array, lags: int) -> Array:
     return _map_spectra(lambda spectrum: spectrum.real**2 + spectrum.imag**2, series, lags, lags)
 
 
-def by_transform(series: Array, weights: Array) -> Array:
-    """Σ over rows s and t of ``weights[|s − t|] x_s x_t'`` for a (k, n) series, in O(n log n) time."""
+def smoothed(series: Array, weights: Array) -> Array:
+    """Σ over rows s of ``weights[|s − t|] x_s``, for each row t of a (k, n) series, in O(n log n) time."""
     rows = series.shape[1]
     window = 2 * jnp.fft.rfft(weights, padded_length(2 * rows - 1)).real - weights[0]
-    return _map_spectra(lambda spectrum: window * spectrum, series, rows, rows) @ series.T
+    return _map_spectra(lambda spectrum: window * spectrum, series, rows, rows)

@@ -92,7 +92,7 @@ def _products(series: Array, sample: Rows) -> tuple[Array, Array]:
     return lag(series) @ weighted.T, series @ weighted.T
 
 
-def _residuals(series: Array, sample: Rows, matrix: Array, form: Array) -> Array:
+def filter_residuals(series: Array, sample: Rows, matrix: Array, form: Array) -> Array:
     return sample.scaled(jnp.where(sample.has_past | (form == NONE), series - matrix @ lag(series), 0))
 
 
@@ -122,7 +122,9 @@ def fit_filter(series: Array, sample: Rows, *, choose: bool, chosen: Array | Non
     # The customary cap of 0.97 would understate the covariance of interest rates and price ratios many times over.
     excess = _log_radius_above(matrix, jnp.log1p(jnp.asarray(-1 / sample.span, float)))
     matrix = matrix * jnp.exp(-excess)
-    return Filter(matrix, sample.scaled(series), _residuals(series, sample, matrix, form), form, excess > 0, definite)
+    return Filter(
+        matrix, sample.scaled(series), filter_residuals(series, sample, matrix, form), form, excess > 0, definite
+    )
 
 
 def refit_filter(series: Array, sample: Rows, earlier: Array, form: Array, capped: Array, definite: Array) -> Filter:
@@ -133,7 +135,7 @@ def refit_filter(series: Array, sample: Rows, earlier: Array, form: Array, cappe
     white = whitener(jnp.where(free, past, 0) + identity * (past == 0))
     matrix = jnp.where(free & (form != NONE), cross, 0) @ white.T @ white
     matrix = jnp.where(capped, earlier, matrix)
-    return Filter(matrix, sample.scaled(series), _residuals(series, sample, matrix, form), form, capped, definite)
+    return Filter(matrix, sample.scaled(series), filter_residuals(series, sample, matrix, form), form, capped, definite)
 
 
 def no_filter(series: Array, sample: Rows) -> Filter:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.covariance import HAC, Covariance, LongRunCovariance
+from darkmatter_jax.covariance import Covariance, LongRunCovariance
 from darkmatter_jax.covariance.base import UNDECIDED
 from darkmatter_jax.estimators.estimator import ERRORS, Estimator, run
 from darkmatter_jax.estimators.fit import Fit, finished
@@ -21,13 +21,13 @@ from darkmatter_jax.estimators.iterated import (
     run_rounds,
     standardising_root,
 )
-from darkmatter_jax.estimators.many_moments import at_least_efficient, with_noise_in_jacobian
+from darkmatter_jax.estimators.many_moments import after_efficient_fit, with_noise_in_jacobian
 from darkmatter_jax.estimators.minimum import minimum
 from darkmatter_jax.hypothesis import OVERIDENTIFICATION, HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_choice, suggests_keywords, with_unit_diagonal
 from darkmatter_jax.inputs.parameters import Bounds, Params
-from darkmatter_jax.moments.identification import Projection, normal_equations, project, rank_test
+from darkmatter_jax.moments.identification import normal_equations, project, rank_test
 from darkmatter_jax.moments.influence import linearised
 from darkmatter_jax.moments.model import Moments
 from darkmatter_jax.moments.problem import Problem, pose
@@ -88,17 +88,23 @@ class Gmm(Estimator):
         return half_square(point, source, self.first_root(source))
 
     def estimate_near(self, problem: Problem[Any], fit: Fit) -> Callable[[Any], Point]:
-        source = problem.source
-        return self.linearised(problem, source.point, fit.first_step, fit.on_bound, source.covariance(source.point))
+        point = problem.source.point
+        return self.linearised(problem, point, fit.first_step, fit.on_bound, *problem.source.first_order(point))
 
     def linearised(
-        self, problem: Problem[Any], point: Point, first: Any, on_bound: ParameterMask, estimate: LongRunCovariance
+        self,
+        problem: Problem[Any],
+        point: Point,
+        first: Any,
+        on_bound: ParameterMask,
+        estimate: LongRunCovariance,
+        cheap: Source,
     ) -> Callable[[Any], Point]:
         """The estimate in sources near the problem's, from the conditions that this method solves.
 
         Args:
             first: Where the last weight was estimated.
-            estimate: S at the point.
+            estimate, cheap: What the source's ``first_order`` gives at the point.
         """
         source = problem.source
         if self.method == "one-step":
@@ -115,11 +121,11 @@ class Gmm(Estimator):
 
         if self.method == "cue":
             return linearised(updated, point, source)
-        weight = source.covariance(first) if self.method == "two-step" else estimate
+        weight, cheap = source.first_order(first) if self.method == "two-step" else (estimate, cheap)
         last = normal_equations(source, point, whitener(weight.matrix), on_bound)
 
         def weighted_at(at: Point, point: Point, source: Source) -> Point:
-            return last(point, source, source.held_at(weight).covariance(at).matrix)
+            return last(point, source, source.estimating_like(cheap).covariance(at).matrix)
 
         if self.method == "iterated":
             return linearised(lambda point, source: weighted_at(point, point, source), point, source)
@@ -164,12 +170,7 @@ class Gmm(Estimator):
 
         mean = source.mean(point)
         jacobian = source.jacobian(point)
-        if self.method == "iterated" and isinstance(source.given_covariance, HAC):
-            # The weight's choices may have been frozen, but every later call at this estimate chooses afresh.
-            both = jax.vmap(lambda choices: source.covariance(point, choices))(jnp.stack([choices, UNDECIDED]))
-            weight, estimate = (jax.tree.map(lambda leaf, at=at: leaf[at], both) for at in (0, 1))
-        else:
-            weight = estimate = source.covariance(point)
+        estimate, cheap = source.first_order(point)
         white = whitener(estimate.matrix)
         is_exact = len(mean) == len(point)
         efficient = self.method != "one-step"
@@ -205,13 +206,16 @@ class Gmm(Estimator):
 
         sensitivity = projection.sensitivity
         sampling = Sampling(sensitivity @ estimate.matrix @ sensitivity.T / source.size, estimate.df)
-        if self.errors == "influence":
-            estimate_near = self.linearised(
-                problem._replace(source=source), point, rounds.weighted_at, outcome.on_bound, weight
-            )
-            sampling = source.sampling(estimate_near)
-            if not is_exact:
-                sampling = self._with_many_moments(sampling, source.held_at(weight), point, projection, weight.df)
+        # With every moment met, the rows' influences are just the textbook's.
+        if self.errors == "influence" and not (is_exact and isinstance(source, Rows)):
+            near = problem._replace(source=source)
+            estimate_near = self.linearised(near, point, rounds.weighted_at, outcome.on_bound, estimate, cheap)
+            if efficient and isinstance(source, Rows):
+                sampling = after_efficient_fit(sampling, source, point, projection, estimate_near)
+            else:
+                sampling = source.sampling(estimate_near)
+            if self.method != "cue" and isinstance(cheap, Rows):
+                sampling = with_noise_in_jacobian(sampling, cheap, point, projection)
 
         test_status = first_failure((status != Status.OK, status), (True, usable))
         df = len(mean) - len(point)
@@ -234,18 +238,6 @@ class Gmm(Estimator):
             note=f"{self._note()} {ERRORS[self.errors]}".strip(),
             **({} if self.weight is None else self._distance(problem, rounds, status)),
         )
-
-    def _with_many_moments(
-        self, sampling: Sampling, source: Source, point: Point, projection: Projection, df: Scalar
-    ) -> Sampling:
-        """Allow for what each extra moment costs: a degree of freedom of the weight, and some bias."""
-        if self.method != "one-step":
-            sampling = sampling.after_weighting(df, len(projection.root) - len(point))
-            if isinstance(source.given_covariance, HAC):
-                sampling = at_least_efficient(sampling, source, point, projection, df)
-        if self.method != "cue" and isinstance(source, Rows):
-            sampling = with_noise_in_jacobian(sampling, source, point, projection)
-        return sampling
 
     def _note(self) -> str:
         if _STEPS[self.method] is None:

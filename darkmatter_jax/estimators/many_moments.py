@@ -1,13 +1,16 @@
 """What many moments do to GMM in a short sample, beyond what its influences show."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
+from darkmatter_jax.covariance import HAC
 from darkmatter_jax.moments.identification import Projection
 from darkmatter_jax.moments.rows import Rows
-from darkmatter_jax.moments.source import Sampling, Source
+from darkmatter_jax.moments.source import Sampling
 from darkmatter_jax.numerics.linalg import gram_spectrum
-from darkmatter_jax.shapes import Point, Scalar
+from darkmatter_jax.shapes import Point
 
 
 def with_noise_in_jacobian(sampling: Sampling, rows: Rows, point: Point, projection: Projection) -> Sampling:
@@ -28,16 +31,27 @@ def with_noise_in_jacobian(sampling: Sampling, rows: Rows, point: Point, project
     return sampling._replace(covariance=widen @ (sampling.covariance + jnp.outer(bias, bias)) @ widen.T)
 
 
-def at_least_efficient(
-    sampling: Sampling, source: Source, point: Point, projection: Projection, df: Scalar
+def after_efficient_fit(
+    textbook: Sampling, rows: Rows, point: Point, projection: Projection, estimate: Callable[[Rows], Point]
 ) -> Sampling:
-    """Raise the covariance, in any direction that needs it, to that of a true model with normal moments.
+    """The covariance of the influences, when the weight was estimated on the same rows.
 
-    A long-run variance of the influences alone is far noisier than one that draws on the filter of every moment.
+    The textbook's term draws on the filter of every moment, which is far steadier than any long-run variance of the
+    influences alone. So only what the influences add to it is estimated afresh.
     """
-    inflation = (df / jnp.maximum(df - (len(projection.root) - len(point)), 1)) ** 2
-    standardise = projection.standardiser(source.jacobian(point))
-    squares, directions = gram_spectrum(source.size * standardise @ sampling.covariance @ standardise.T)
-    shortfall = jnp.maximum(inflation - jnp.sqrt(squares + 1e-300), 0) / source.size
+    moments, parameters = projection.images.shape
+    both = jnp.concatenate([rows.influences(estimate), projection.sensitivity @ rows.series(point)])
+    rough = rows.sampling_of(both, rough=True).covariance
+    added = rough[:parameters, :parameters] - rough[parameters:, parameters:]
+    sampling = textbook._replace(covariance=textbook.covariance + added).after_weighting(
+        textbook.df, moments - parameters
+    )
+    if not isinstance(rows.estimator, HAC):
+        return sampling
+
+    # That addition is noisy, so no direction may fall below what a true model with normal moments would have.
+    standardise = projection.standardiser(rows.jacobian(point))
+    squares, directions = gram_spectrum(rows.size * standardise @ sampling.covariance @ standardise.T)
+    variances = jnp.sqrt(jnp.maximum(squares, (textbook.df / sampling.df) ** 4)) / rows.size
     loadings = projection.spread @ directions
-    return sampling._replace(covariance=sampling.covariance + (loadings * shortfall) @ loadings.T)
+    return sampling._replace(covariance=(loadings * variances) @ loadings.T)

@@ -27,7 +27,7 @@ from darkmatter_jax.shapes import Code, Scalar
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed, nan_unless
 
 # No interval is given if so few rows carry a moment, and they are so small a share of the sample.
-_FEWEST_CARRYING_ROWS = 15
+_FEWEST_CARRYING_ROWS = 20
 _LEAST_CARRYING_SHARE = 0.15
 
 

@@ -84,10 +84,10 @@ def is_fit_of(fit: Params, problem: Problem[Any]) -> bool:
 def _baseline_near(source: Source) -> Callable[[Source], Point]:
     """The estimate in which θ comes from the baseline alone, and the nuisance parameters then from every moment."""
     signature = source.signature
-    estimate = source.covariance(source.point)
+    _, cheap = source.first_order(source.point)
 
     def condition(point: Point, source: Source) -> Point:
-        root = efficient_root(source.held_at(estimate), point)
+        root = efficient_root(source.estimating_like(cheap), point)
         alone = jax.grad(half_square)(point, source, root[: signature.baseline_moments])
         return jnp.where(signature.is_theta, alone, jax.grad(half_square)(point, source, root))
 
@@ -99,7 +99,7 @@ def estimate_near(problem: Problem[Any], fit: Fit | None) -> Callable[[Any], Poi
     source = problem.source
     if fit is None:
         return Gmm().linearised(
-            problem, source.point, None, jnp.zeros(len(source.point), bool), source.covariance(source.point)
+            problem, source.point, None, jnp.zeros(len(source.point), bool), *source.first_order(source.point)
         )
     if is_fit_of(fit, problem):
         # A bound that binds holds its parameter still.

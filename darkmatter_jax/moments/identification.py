@@ -112,7 +112,7 @@ def rank_test(rows: Rows, point: Point, projection: Projection, status: Code) ->
     others = images @ images.T - jnp.outer(signal, signal)
     net = root - others @ root
 
-    noise = rows.sampling_of(projection.slopes(rows, point, weakest))
+    noise = rows.sampling_of(projection.slopes(rows, point, weakest), rough=True)
     # A slope that is the same in every row has no noise, and rejects for certain.
     white = whitener(net @ noise.covariance @ net.T + others + 1e-12 * jnp.eye(len(root)))
     df = len(root) - len(point) + 1

@@ -92,6 +92,13 @@ class Rows(Source):
         estimator = self.estimator if choices is UNDECIDED else self.estimator.with_choices(choices)
         return estimator.estimate(self.series(point), self.signature.moment_names, self.weights)
 
+    def first_order(self, point: Point) -> tuple[LongRunCovariance, Self]:
+        estimate, estimator = self.estimator.first_order(self.series(point), self.signature.moment_names, self.weights)
+        return estimate, dataclasses.replace(self, estimator=estimator)
+
+    def estimating_like(self, other: Self) -> Self:
+        return dataclasses.replace(self, estimator=other.estimator)
+
     def held_at(self, estimate: LongRunCovariance) -> Self:
         return dataclasses.replace(self, estimator=self.estimator.held_at(estimate))
 
@@ -108,7 +115,8 @@ class Rows(Source):
 
     def reach(self, point: Point) -> Mean:
         """How far a step of differences should move each moment."""
-        return reach(jnp.sqrt(self._squares(point).sum(axis=1)), self.size)
+        deviations = self.series(point) - self._raw_mean(point)[:, None]
+        return reach(jnp.sqrt(jnp.sum(deviations**2 * self.shares, axis=1)), self.size)
 
     def near(self, point: Point) -> Self:
         if (pairs := self._jump_suspects()) is None:
@@ -122,11 +130,6 @@ class Rows(Source):
     def smoothed(self) -> Bool[Array, " moments"]:
         return super().smoothed if self.smoothing is None else self.smoothing.replaced.any(axis=1)
 
-    def _squares(self, point: Point) -> Series:
-        """Each row's part of each moment's variance."""
-        series = lax.stop_gradient(self.series(point))
-        return (series - jnp.sum(series * self.shares, axis=1, keepdims=True)) ** 2 * self.shares
-
     def remarks(self, point: Point) -> Remarks:
         def dominant_row(column: Array) -> Array:
             squares = (column - jnp.sum(column * self.shares)) ** 2 * self.shares
@@ -139,8 +142,10 @@ class Rows(Source):
 
     def carrying_rows(self, point: Point) -> Mean:
         """How many rows carry each moment: (Σ|g|)²/Σg², which is the number of rows if all are equally large."""
-        squares = self._squares(point)
-        return self.size * jnp.sqrt(squares * self.shares).sum(axis=1) ** 2 / squares.sum(axis=1)
+        series = jnp.where(self.counts > 0, lax.stop_gradient(self.series(point)), jnp.nan)
+        # From the median, or a slight shift of the mean would make every quiet row count.
+        sizes = jnp.nan_to_num(jnp.abs(series - jnp.nanmedian(series, axis=1, keepdims=True)))
+        return (sizes @ self.counts) ** 2 / (sizes**2 @ self.counts)
 
     def curvature_unseen(self) -> Float[Array, "moments parameters values"] | None:
         """The part of G's derivative in every parameter that autodiff loses at a kink, or None if there is no kink."""
@@ -181,9 +186,11 @@ class Rows(Source):
         effective = 1 / (1 / df + jnp.maximum(kurtosis - 3, 0) / (2 * self.size))
         return Sampling(estimate.matrix / self.size * df / (df - 1), effective)
 
-    def sampling_of(self, influences: Float[Array, "statistics rows"]) -> Sampling:
-        """The sampling covariance that goes with these influences."""
-        estimate = self.estimator.for_influences().estimate(influences, (), self.weights)
+    def sampling_of(self, influences: Float[Array, "statistics rows"], *, rough: bool = False) -> Sampling:
+        """The sampling covariance that goes with these influences. A ``rough`` one is cheaper."""
+        estimator = self.estimator.for_influences()
+        estimator = estimator.rough(self.size, len(influences)) if rough else estimator
+        estimate = estimator.estimate(influences, (), self.weights)
         return Sampling(estimate.matrix / self.size, estimate.df)
 
     def require_finite(self, sample: Sample, where: str = "these parameters") -> None:

@@ -172,6 +172,15 @@ class Source(abc.ABC):
     def covariance(self, point: Point, choices: Any = UNDECIDED) -> LongRunCovariance:
         """S, with the discrete ``choices`` of an earlier estimate if they are given."""
 
+    def first_order(self, point: Point) -> tuple[LongRunCovariance, Self]:
+        """S, and a source whose S has the same first derivatives there and costs less to differentiate."""
+        estimate = self.covariance(point)
+        return estimate, self.held_at(estimate)
+
+    def estimating_like(self, other: Self) -> Self:
+        """These moments, with S estimated as another source estimates it."""
+        return self
+
     def independent_jacobian(self, point: Point, multipliers: Mean) -> Jacobian:
         """G less its regression on ḡ, where the multipliers are S⁻¹ḡ. That is G itself if the data do not enter it."""
         return self.jacobian(point)

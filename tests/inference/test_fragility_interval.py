@@ -59,7 +59,7 @@ def test_transformations_give_the_direct_answer():
 
 def test_a_moment_that_rests_on_one_row_gives_no_interval():
     data = noise() | {"y": 1.0 * (np.arange(120) == 7)}
-    with pytest.raises(dm.EstimationError, match=r"'y' rests on too few rows.* about 4 of the 120") as caught:
+    with pytest.raises(dm.EstimationError, match=r"'y' rests on too few rows.* about 1 of the 120") as caught:
         dm.fragility_interval(two_signals(), AT_ZERO, data, dm.Robust(), key=jax.random.key(0), replications=99)
     assert np.isnan(caught.value.result.high)
 
