@@ -1,12 +1,15 @@
 """Every public name says what it is."""
 
+import doctest
 import functools
 import importlib
 import inspect
 
+import jax
+import numpy as np
 import pytest
 
-MODULES = ["", ".limits", ".models", ".plots", ".reference", ".reference.limits"]
+MODULES = ["", ".limits", ".models", ".plots", ".solvers", ".reference", ".reference.limits"]
 MEMBERS = (property, functools.cached_property, classmethod, staticmethod)
 
 
@@ -41,3 +44,16 @@ def test_every_public_name_has_a_docstring(suffix):
     assert public
     assert has_text(module)
     assert not missing, sorted(missing)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["", ".limits", ".models", ".plots", ".solvers"])
+def test_the_examples_in_docstrings_give_what_they_show(suffix):
+    module = importlib.import_module(f"darkmatter_jax{suffix}")
+    scope = {"dm": importlib.import_module("darkmatter_jax"), "jax": jax, "jnp": jax.numpy, "np": np}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for name in module.__all__:
+        if not inspect.ismodule(thing := getattr(module, name)):
+            for example in doctest.DocTestFinder().find(thing, name, module=False, globs=dict(scope)):
+                runner.run(example)
+    assert not runner.failures

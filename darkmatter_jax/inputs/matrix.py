@@ -19,8 +19,8 @@ from darkmatter_jax.inputs.arrays import (
 from darkmatter_jax.inputs.checks import require_64_bit
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.markers import marked_columns, marker_error
-from darkmatter_jax.inputs.parameters import element_names
 from darkmatter_jax.inputs.size import require_size
+from darkmatter_jax.report.columns import element_names
 from darkmatter_jax.status import is_traced
 
 

@@ -16,6 +16,7 @@ from jax import Array
 from darkmatter_jax.inputs.arrays import as_real, first_bad_entry, is_frame, row_labels
 from darkmatter_jax.inputs.checks import listing, require, unknown
 from darkmatter_jax.inputs.size import require_size
+from darkmatter_jax.report.columns import element_names
 from darkmatter_jax.status import is_traced
 
 Params = Any
@@ -29,12 +30,6 @@ Bounds = Any
 def as_names(names: Any) -> tuple[Any, ...]:
     """One name or several, as a tuple."""
     return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
-
-
-def element_names(name: Any, shape: tuple[int, ...]) -> list[str]:
-    """``name`` for a scalar; ``name[0]``, ``name[1]`` and so on for an array."""
-    indices = itertools.product(*map(range, shape))
-    return [f"{name}[{','.join(map(str, index))}]" if index else str(name) for index in indices]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,12 +14,13 @@ from darkmatter_jax.inputs.advice import call_with_advice
 from darkmatter_jax.inputs.arrays import first_bad_entry
 from darkmatter_jax.inputs.checks import require, require_rows
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.inputs.parameters import Layout, Params, Values, element_names
+from darkmatter_jax.inputs.parameters import Layout, Params, Values
 from darkmatter_jax.inputs.size import require_size
 from darkmatter_jax.moments.missing import compares, filled, ignores_missing, slots_of, unaffected
 from darkmatter_jax.moments.model import Model, Moments, as_blocks, on_priced_rows
 from darkmatter_jax.moments.roles import Signature, assign_roles
 from darkmatter_jax.moments.source import Parametrised, SourceModel
+from darkmatter_jax.report.columns import element_names
 from darkmatter_jax.runtime.batching import map_in_chunks
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.pytrees import pytree

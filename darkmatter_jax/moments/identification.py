@@ -43,16 +43,23 @@ class Projection(NamedTuple):
 
     def slopes(self, rows: Rows, point: Point, direction: Point) -> Series:
         """Each row's slope along F times a direction, less the mean slope."""
-        slopes = jax.jvp(rows.series, [point], [self.spread @ direction])[1]
-        return slopes - jnp.sum(slopes * rows.shares, axis=1, keepdims=True)
+
+        def centred(point: Point) -> Series:
+            return rows.series(point) - rows.moments.mean(point, rows.shares)[:, None]
+
+        return jax.jvp(centred, [point], [self.spread @ direction])[1]
 
     def noise(self, rows: Rows, point: Point) -> ParameterMatrix:
         """The weighted variance of the rows' Jacobians, in coordinates in which G'WG is the identity."""
 
-        def half_square(direction: Point) -> Array:
-            return jnp.sum((self.root @ self.slopes(rows, point, direction)) ** 2 * rows.shares) / 2
+        def whitened(direction: Point) -> Array:
+            return ((self.slopes(rows, point, direction) * jnp.sqrt(rows.shares)).T @ self.root.T).ravel()
 
-        return rows.moments.derivatives(jax.grad(half_square), jnp.zeros_like(point))[1]
+        if rows.moments.directions_at_once >= len(point):
+            slopes = jax.vmap(whitened)(jnp.eye(len(point)))
+            return slopes @ slopes.T
+        # Slower, but it holds only a few directions at a time.
+        return rows.moments.derivatives(jax.grad(lambda way: jnp.sum(whitened(way) ** 2) / 2), jnp.zeros_like(point))[1]
 
     def resting_on_one_group(self, rows: Rows, point: Point) -> ParameterMask:
         """The parameters that could not be estimated without some one row or cluster."""

@@ -58,6 +58,10 @@ class Rows(Source):
         """The weights, scaled to sum to 1."""
         return (1 if self.weights is None else self.weights) / self.size
 
+    def average(self, series: Array) -> Array:
+        """The weighted mean over the last axis. XLA runs this product several times as fast as the same sum."""
+        return series @ jnp.broadcast_to(self.shares, self.signature.rows)
+
     def series(self, point: Point) -> Series:
         """The moments in each row, and zero in a row without weight."""
         series = self.moments(point)
@@ -104,7 +108,7 @@ class Rows(Source):
 
     def noise(self, point: Point, loadings: Float[Array, "sums moments"] | None = None) -> Array:
         series = self.series(point) if loadings is None else loadings @ self.series(point)
-        return jnp.sqrt(jnp.sum(series**2 * self.shares, axis=1))
+        return jnp.sqrt(self.average(series**2))
 
     def _jump_suspects(self) -> Suspects | None:
         return suspects(self.moments, self.signature.free, lambda found: found.jumps)
@@ -132,9 +136,12 @@ class Rows(Source):
 
     def remarks(self, point: Point) -> Remarks:
         def dominant_row(column: Array) -> Array:
-            squares = (column - jnp.sum(column * self.shares)) ** 2 * self.shares
-            first = jnp.argmax(squares)
-            dominated = 2 * (squares[first] + squares.at[first].set(0).max()) > squares.sum()
+            squares = (column - self.average(column)) ** 2 * self.shares
+            largest = squares.max()
+            # Unlike argmax, these reductions are vectorised. Each may round the squares in its own way.
+            positions = jnp.arange(len(squares), dtype=float)
+            first = jnp.where(squares >= (1 - 1e-9) * largest, positions, len(squares)).min()
+            dominated = 2 * (largest + jnp.where(positions == first, 0, squares).max()) > squares.sum()
             return jnp.where(dominated & (self.size >= _FEWEST_ROWS_TO_REMARK), first, -1).astype(jnp.int32)
 
         series = lax.stop_gradient(self.series(point))

@@ -231,14 +231,13 @@ def test_new_values_do_not_compile(no_compilation):
     assert_allclose(fit.params["m"], 2)
 
 
-def test_a_hopeless_start_spoils_no_other_and_yields_no_estimate():
+def test_a_hopeless_start_spoils_no_other_and_a_far_one_arrives():
     starts = [[1.0, 1e5], [1.0, 1.0], [1.0, 2.0]]
     for method, gamma in (("iterated", 0.78672), ("cue", 1.3284)):
         minima = dm.multistart(dm.gmm, euler, starts, EULER, method=method, covariance=ROBUST)
         assert_allclose(minima.fits.params[1:, 1], gamma, rtol=1e-4)
     for gamma in (130.0, 150.0, 500.0):
-        with pytest.raises(dm.EstimationError, match="The search ended at"):
-            dm.gmm(euler, [1.0, gamma], EULER, "cue", ROBUST)
+        assert_allclose(dm.gmm(euler, [1.0, gamma], EULER, "cue", ROBUST).params[1], 1.3284, rtol=1e-4)
 
 
 @pytest.mark.parametrize("power", [1, 2])
