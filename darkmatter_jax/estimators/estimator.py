@@ -17,8 +17,9 @@ from darkmatter_jax.inputs.checks import require
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.moments.problem import Problem
 from darkmatter_jax.moments.simulation import SimulatedTangent, Simulation
+from darkmatter_jax.numerics.descent import easy_steps_only
 from darkmatter_jax.runtime.batching import map_lanes
-from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.compilation import compiled, is_direct
 from darkmatter_jax.runtime.pytrees import pytree, static
 from darkmatter_jax.shapes import Point, Scalar
 from darkmatter_jax.status import Status, has_failed
@@ -31,6 +32,8 @@ ERRORS = {"influence": "Standard errors: from the rows' influences.", "textbook"
 
 class Estimator(abc.ABC):
     """An estimator with its options."""
+
+    is_usually_easy = True  # whether its careful search starts next to the answer
 
     @abc.abstractmethod
     def fit(self, problem: Problem[Any], launch: Point | None = None) -> Fit:
@@ -128,7 +131,13 @@ def run(estimator: Estimator, problem: Problem[Any], sample: Sample, optimizer: 
         )
     if problem.source.moments.values.ndim == 2:
         return _from_many(estimator, problem, optimizer)
-    fit = _fit_one(_Job(estimator, problem, optimizer), None)
+    job = _Job(estimator, problem, optimizer)
+    if estimator.is_usually_easy and is_direct():
+        with easy_steps_only(True):
+            fit = _fit_one(job, None)
+        if not has_failed(fit) and not (fit.distance_test and has_failed(fit.distance_test)):
+            return fit
+    fit = _fit_one(job, None)
     if has_failed(fit):
         raise explain_failure(fit, problem.source, sample)
     return fit

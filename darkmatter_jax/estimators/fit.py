@@ -19,7 +19,7 @@ from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.moments.source import Remarks, Sampling, Source
 from darkmatter_jax.numerics.descent import Outcome
 from darkmatter_jax.report import Printable, Report, Table, failure, number
-from darkmatter_jax.shapes import Code, Jacobian, ParameterMask, ParameterMatrix, Point, Scalar
+from darkmatter_jax.shapes import Code, Flag, Jacobian, ParameterMask, ParameterMatrix, Point, Scalar
 from darkmatter_jax.status import Status, first_failure, nan_unless
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ class Fit(Printable):
     distance_test: HypothesisTest | None = None
     strength: Strength | None = None
     first_step: Any = None
+    weight_differs: Flag | None = None
     log_likelihood: Array | None = None
     eta: Array | None = None
     probabilities: Array | None = None
@@ -255,6 +256,8 @@ class Fit(Printable):
             notes += ["The filter allows for a slow component or an overlap."] if self.filter.flat_band else []
         if self.covariance is not None:
             notes.append(self.covariance.conventions)
+        if self.weight_differs:
+            notes.append("Those choices alternated between rounds, so the weight kept the most cautious of them.")
         return " ".join(filter(None, notes))
 
     def report(self) -> Report:

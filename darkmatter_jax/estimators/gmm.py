@@ -232,6 +232,7 @@ class Gmm(Estimator):
             covariance_estimator=problem.source.given_covariance,
             jacobian=jacobian,
             covariance=estimate,
+            weight_differs=jnp.any((rounds.choices >= 0) & (rounds.choices != estimate.choices)) & (steps is None),
             j_test=HypothesisTest.of("J", OVERIDENTIFICATION, statistic, df, estimate.df, test_status),
             strength=rank_test(source, point, judged, status) if isinstance(source, Rows) else None,
             title=f"GMM ({'continuously updated' if self.method == 'cue' else self.method})",

@@ -72,6 +72,8 @@ def _spread_within(matrix: ParameterMatrix, on_bound: ParameterMask) -> tuple[Pa
 class Mle(Estimator):
     """Maximum likelihood with its options. Its source has one moment, the log-density."""
 
+    is_usually_easy = False
+
     kind: str = static()
     given: bool = static()  # whether the user gave the covariance of the scores
 

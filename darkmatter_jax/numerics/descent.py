@@ -7,18 +7,23 @@ search falls into is partly luck, so one that fails is run once more, with long 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from darkmatter_jax.numerics.newton import SEARCHING
-from darkmatter_jax.numerics.optimality import TOLERANCE, Local
+from darkmatter_jax.numerics.newton import ROUNDING, SEARCHING
+from darkmatter_jax.numerics.optimality import TOLERANCE, Local, read
 from darkmatter_jax.numerics.trials import Search, advance, begin, choose, next_point
 from darkmatter_jax.numerics.trust_region import within_bounds
 from darkmatter_jax.runtime.stragglers import while_loop
 from darkmatter_jax.shapes import Code, Flag, ParameterMask, ParameterMatrix, Point, Scalar
 from darkmatter_jax.status import Status, first_failure
 
-__all__ = ["Local", "Outcome", "descend", "stationarity"]
+__all__ = ["Local", "Outcome", "descend", "easy_steps_only", "stationarity"]
+
+easy_steps_only = jax.make_user_context(False)
+"""Within ``easy_steps_only(True)`` a search compiles much sooner. If it fails there, run it again outside."""
+_MOST_EASY_STEPS = 12
 
 
 class Outcome(NamedTuple):
@@ -68,8 +73,47 @@ def _conclude(search: Search) -> tuple[Point, Outcome]:
     return point, Outcome(status, on_bound, culprits, here.deviation, search.evaluations, here.spread, kinked)
 
 
+class _Stride(NamedTuple):
+    point: Point
+    outcome: Outcome
+    ceiling: Scalar  # the most that the objective may be at the point
+    first_scale: Point
+
+
+def _descend_easily(
+    objective: Callable[[Point], Local], start: Point, low: Point, high: Point
+) -> tuple[Point, Outcome]:
+    """The same steps as ``descend`` while all goes well, in far less code. Anything unusual ends in failure."""
+    held = low == high
+
+    def stride(last: _Stride) -> _Stride:
+        here = read(objective(last.point), last.point, held)
+        count = last.outcome.evaluations + 1
+        first_scale = jnp.where(count == 1, here.scale, last.first_scale)
+        point = last.point + jnp.where(held, 0, here.step)
+        steady = (here.scale < 30 * first_scale) & (first_scale < 30 * here.scale)
+        inside = jnp.minimum(point - low, high - point) > 1e-6 * here.deviation
+        usual = (here.value <= last.ceiling) & ~here.saddle & jnp.all(held | (steady & inside & ~here.flat))
+        at_rest = here.is_within(TOLERANCE) & jnp.all(here.size <= 1e-4 * (jnp.abs(point) + here.deviation))
+        status = first_failure((~usual | (count > _MOST_EASY_STEPS), Status.NO_CONVERGENCE), (~at_rest, SEARCHING))
+
+        slope = here.gradient @ here.step
+        ceiling = here.value + ROUNDING * jnp.abs(here.value) + slope * jnp.where(here.is_within(1e-3), -100, 1 / 8)
+        outcome = last.outcome._replace(
+            status=status, on_bound=held, deviation=here.deviation, evaluations=count, spread=here.spread
+        )
+        return _Stride(point, outcome, ceiling, first_scale)
+
+    outcome = Outcome.before(start)._replace(status=jnp.int32(SEARCHING))
+    first = _Stride(start, outcome, jnp.asarray(jnp.inf, float), jnp.zeros(len(start)))
+    last = lax.while_loop(lambda last: last.outcome.status == SEARCHING, stride, first)
+    return last.point, last.outcome
+
+
 def descend(objective: Callable[[Point], Local], start: Point, low: Point, high: Point) -> tuple[Point, Outcome]:
     """The local minimum below ``start``, or the last point reached."""
+    if easy_steps_only.value:
+        return _descend_easily(objective, start, low, high)
 
     def turn(search: Search) -> Search:
         point = next_point(search)
