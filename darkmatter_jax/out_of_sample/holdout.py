@@ -22,7 +22,7 @@ from darkmatter_jax.moments.model import Model, Moments
 from darkmatter_jax.moments.problem import Problem, pose
 from darkmatter_jax.moments.roles import Fixed
 from darkmatter_jax.moments.rows import Rows
-from darkmatter_jax.numerics.linalg import product, whitener
+from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.out_of_sample.parts import Divisible, MomentMask, Part, refused_if
 from darkmatter_jax.out_of_sample.splits import earlier_rows
 from darkmatter_jax.report import Printable, Report, Table, failure, number
@@ -62,8 +62,8 @@ class Holdout(Printable):
         rows = [[name, test.statistic, test.df, test.pvalue] for name, test in tests.items()]
         later = self._later.index
         notes = [
-            f"Estimated by {self.fit.title} on the first {self.split:,} rows, and tested on the {len(later):,} from "
-            f"{later[0]} to {later[-1]}. If the economy is stable, a statistic is about its degrees of freedom."
+            f"Estimated by {self.fit.title} on the first {self.split:,} rows, and tested on the {len(later):,} rows "
+            f"from {later[0]} to {later[-1]}. In a stable economy, a statistic is about its degrees of freedom."
         ]
         if self.fragility is not None and self.fragility.status == Status.OK:
             notes.append(
@@ -90,7 +90,7 @@ def _test(fit: Fit, earlier: Part, later: Part, ends: Array) -> tuple[Hypothesis
     estimate = source.covariance(point)
     jacobian = source.jacobian(point)
     # A parameter on a bound is held still, as in the fit's own standard errors.
-    inherited = product(product(jacobian, jnp.nan_to_num(fit.cov)), jacobian.T)
+    inherited = jacobian @ jnp.nan_to_num(fit.cov) @ jacobian.T
     white = whitener(estimate.matrix + source.size * inherited)
     statistic = source.statistic(white @ source.mean(point))
     status = first_failure(

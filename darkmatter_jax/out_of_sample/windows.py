@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
@@ -82,7 +83,7 @@ class Windows(Printable):
         return self.status.shape[-1]
 
     def __getitem__(self, position: int) -> Window:
-        position = range(len(self))[position]
+        position = range(len(self))[operator.index(position)]
         fit, interval = jax.tree.map(lambda leaf: np.asarray(leaf)[position], (self.fits, self.intervals))
         # A batch has one signature, which for windows that grow is the whole sample's.
         signature = dataclasses.replace(fit.signature, rows=int(self.rows[position]))

@@ -107,14 +107,22 @@ def disaster_map(
     heights = y.edges[0] + np.ptp(y.edges) * np.linspace(0, 1, _CURVE_POINTS) ** 3
     curve = np.column_stack(economy.equal_premium_curve(heights, premium)[:2])
     grid = {"xi": y.values, "p": x.values}
-    runs = sweep(lambda _, point: economy.replace(**point).fragility().worst_case, grid, key=jax.random.key(0)).values
+
+    def worst_case(_: Any, point: dict[str, Any]) -> Any:
+        return economy.replace(**point).fragility().worst_case
+
+    runs = sweep(worst_case, grid, key=jax.random.key(0), progress=False).values
     require(np.isfinite(runs).any(), "No point of the map has finite prices. Give values of `xi` above `gamma`.")
 
     ax = axes(ax, (6.2, 4.6))
     surface = draw_cells(ax, x, y, np.asarray(runs), IN_WORDS["worst_case"])
     if not y.is_log and y.edges[0] > 0:
+        from matplotlib.ticker import LogLocator, NullFormatter
+
         # The measure changes fastest at the lowest ξ, and a logarithm gives those more room.
-        ax.set_yscale("function", functions=(np.log, np.exp))
+        ax.set_yscale("log")
+        ticks = LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 7))
+        ax.yaxis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter=NullFormatter())
     outline = [] if data is None else _region(ax, economy, data, level, x, y)
     point = np.array([[economy.params["p"], economy.params["xi"]]])
     _curve_and_point(ax, curve, float(premium), point)

@@ -33,7 +33,7 @@ def test_both_statistics_allow_for_their_own_estimate_s_error():
     assert_allclose(found.test.statistic, by_formula(earlier, later, np.array([1, 2.0])))
     assert_allclose(found.baseline_test.statistic, by_formula(earlier[:, :1], later[:, :1], np.ones(1)))
     assert (found.test.df, found.baseline_test.df) == (2, 1)
-    assert "the 40 from 2010Q1 to 2019Q4" in " ".join(str(found).split())
+    assert "the 40 rows from 2010Q1 to 2019Q4" in " ".join(str(found).split())
     assert found.fragility.signature.rows == 80
 
 

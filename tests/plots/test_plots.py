@@ -185,3 +185,40 @@ def test_matplotlib_is_loaded_late_and_its_absence_gets_a_hint(result, monkeypat
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
     with pytest.raises(ImportError, match=r'^[^\n]*pip install "\.\[plots\]"[^\n]*$'):
         plots.fragility(result)
+
+
+def test_a_map_names_the_measure_in_words_and_refuses_an_axis_of_text(sweep, ax):
+    plots.fragility_map(sweep, ax=ax)
+    assert ax.figure.axes[1].get_ylabel() == "worst case λ₁, median of 20 runs"
+    columns = (np.array(["a", "b"], object), np.arange(3))
+    with pytest.raises(ValueError, match="'kind' cannot be drawn"):
+        plots.fragility_map(dm.Sweep(None, None, type(sweep.grid)(columns, ("kind", "n"), True), 1))
+
+
+@pytest.mark.slow
+def test_the_disaster_map_shows_the_measure_the_region_and_the_curve_with_its_labels_apart():
+    economy = dm.models.RareDisaster()
+    data = economy.simulate(KEY, 100)
+    p = np.geomspace(0.001, 0.2, 60)
+    xi = np.linspace(3.05, 12, 60)
+    ax = Figure(layout="constrained").add_subplot()
+    plots.disaster_map(economy, data, premium=0.06, p=p, xi=xi, levels=np.geomspace(2, 2**14, 14), ax=ax)
+    assert_allclose(ax.collections[0].get_array()[9, 40], economy.replace(p=p[40], xi=xi[9]).fragility().worst_case)
+    on_region, on_curve = (
+        economy.replace(p=at[0], xi=at[1]) for at in (line.get_xydata()[-50] for line in ax.lines[:2])
+    )
+    assert_allclose(on_region.baseline_test(data).pvalue, 0.05, rtol=0.02)
+    assert_allclose(on_curve.prices().equity_premium, 0.06)
+    ax.figure.savefig(io.BytesIO(), format="png")
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert len(boxes) > 5
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
+@pytest.mark.slow
+def test_a_fit_centres_the_ellipses(ax):
+    model = dm.Model(lambda p, d: d[:, :2] - p, lambda p, d: d[:, 2] - p.sum())
+    data = np.random.default_rng(0).normal(size=(50, 3))
+    fit = dm.gmm(model, np.zeros(2), data, "one-step", dm.Robust(), errors="textbook")
+    plots.ellipses(dm.fragility_from_information(np.eye(2), 2 * np.eye(2), names=fit.names), fit, rows=50, ax=ax)
+    assert_allclose(ax.patches[0].get_xy()[:720].mean(axis=0), fit.params)
