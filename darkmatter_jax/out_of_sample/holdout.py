@@ -1,6 +1,7 @@
 """Fit on the earlier rows, and test the moments on the later ones."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -66,9 +67,11 @@ class Holdout(Printable):
             f"from {later[0]} to {later[-1]}. In a stable economy, a statistic is about its degrees of freedom."
         ]
         if self.fragility is not None and self.fragility.status == Status.OK:
+            # The worst case is net of the nuisance parameters, which need not move so as to hide a break.
+            more = ", or by more if the nuisance parameters stay still" * bool(self.fit.signature.nuisance)
             notes.append(
                 "A break in the parameters that raises the baseline's statistic by 1 can raise the full model's by "
-                f"up to {number(self.fragility.worst_case)}, the worst case in the earlier rows."
+                f"up to {number(self.fragility.worst_case)}, the worst case in the earlier rows{more}."
             )
         if self.fit.j_test is not None and self.fit.j_test.rejects:
             notes.append(f"The moments already fail in the earlier rows. {self.fit.j_test.summary}")
@@ -81,7 +84,7 @@ def _on(part: Part, first: int, stop: int) -> Problem[Rows]:
 
 
 @compiled
-def _test(fit: Fit, earlier: Part, later: Part, ends: Array) -> tuple[HypothesisTest, MomentMask]:
+def _test(fit: Fit, earlier: Part, later: Part, ends: Array) -> tuple[HypothesisTest, MomentMask, MomentMask]:
     """The later mean has the variance S/n of its own rows, and G V G' from the covariance V of the estimate."""
     assert fit.covariance is not None
     source = later.on(*ends[1]).source.at(fit.values)
@@ -103,20 +106,24 @@ def _test(fit: Fit, earlier: Part, later: Part, ends: Array) -> tuple[Hypothesis
     test = HypothesisTest.of(
         "Holdout", null, statistic, len(white), jnp.minimum(estimate.df, fit.covariance.df), status
     )
-    leaks = earlier.leaks(*ends[0], point) | later.leaks(*ends[1], point)
-    return refused_if(leaks.any(), test), leaks
+    earlier_leaks = earlier.leaks(*ends[0], point)
+    later_leaks = later.leaks(*ends[1], point)
+    return refused_if(earlier_leaks.any() | later_leaks.any(), test), earlier_leaks, later_leaks
 
 
-def _fit_and_test(whole: Divisible, split: int, estimator: Gmm, optimizer: Any) -> tuple[Fit, HypothesisTest, Rows]:
+def _fit_and_test(
+    whole: Divisible, split: int, estimator: Callable[[Problem[Rows]], Gmm], optimizer: Any
+) -> tuple[Fit, HypothesisTest, Rows]:
     """The earlier rows' fit, its test on the later ones, and the earlier rows' moments at that fit."""
     # The first later rows take their lags from the last earlier ones, so that no row of moments is lost.
     resumed = split - whole.lags
     earlier = whole.part(split)
     later = whole.part(whole.length - resumed)
     problem = _on(earlier, 0, split)
-    fit = run(estimator, problem, whole.sample, optimizer)
-    test, leaks = _test(fit, earlier, later, np.array([[0, split], [resumed, whole.length]]))
-    whole.refuse_leaks(leaks)
+    fit = run(estimator(problem), problem, whole.sample, optimizer)
+    test, earlier_leaks, later_leaks = _test(fit, earlier, later, np.array([[0, split], [resumed, whole.length]]))
+    earlier.refuse_leaks(earlier_leaks)
+    later.refuse_leaks(later_leaks)
     if has_failed(test):
         explanation = Status(int(test.status)).explanation
         raise EstimationError(f"The later rows give no test at the earlier rows' estimate. {explanation}", fit)
@@ -170,17 +177,17 @@ def holdout(
     dates = whole.sample.dates(whole.length)
     split = earlier_rows(split, whole.length, dates)
     later = Labels((pandas.RangeIndex(whole.length) if dates is None else dates)[split:])
-    estimator = gmm_for(whole.problem, method, weight, errors)
+    estimator = functools.partial(gmm_for, method=method, weight=weight, errors=errors)
     fit, test, source = _fit_and_test(whole, split, estimator, optimizer)
     if not isinstance(model, Model):
         return Holdout(test, None, fit, None, None, test.status, split, later)
 
     baseline = Divisible.of(functools.partial(posed, restrictions=False), data, covariance, "dm.holdout")
-    count = whole.problem.signature.baseline_moments
-    block = None if estimator.weight is None else estimator.weight[:count, :count]
+    count = len(baseline.problem.signature.moment_names)
+    block = None if weight is None else fit.estimator.weight[:count, :count]
     # The baseline may read only series that have lost their lags already.
     baseline_split = split - (whole.length - baseline.length)
-    alone = gmm_for(baseline.problem, method, block, errors)
+    alone = functools.partial(estimator, weight=block)
     baseline_fit, baseline_test, _ = _fit_and_test(baseline, baseline_split, alone, optimizer)
     status = first_failure((test.status != Status.OK, test.status), (True, baseline_test.status))
     return Holdout(test, baseline_test, fit, baseline_fit, measured(source, None)[0], status, split, later)

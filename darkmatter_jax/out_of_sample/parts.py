@@ -70,6 +70,19 @@ class Part(abc.ABC):
         """A form that runs faster and gives the same answers wherever it does not fail, if there is one."""
         return None
 
+    def refuse_leaks(self, leaks: Bool[Array, "... moments"]) -> None:
+        """Raise, in a direct call, if any moment read rows that it should not."""
+        if is_traced(leaks):
+            return
+        names = self.problem.signature.moment_names
+        if culprits := np.compress(np.reshape(np.asarray(leaks), (-1, len(names))).any(axis=0), names).tolist():
+            raise ValueError(
+                f"On a part of the sample, moments {listing(culprits)} depend on the rows outside it or on their "
+                "number, as through a whole-sample mean, a lead or a filter. Make such a mean a parameter with its own "
+                "moment. Or use rolling windows, with every series in `data` and all of one length: each of those "
+                "gets only its own rows."
+            )
+
 
 @pytree
 class Cut(Part):
@@ -243,20 +256,11 @@ class Divisible(NamedTuple):
         # Arrays of unequal length may not all be series, so they too must pass the check.
         if not grows and len({len(array) for array in cut.whole.values()}) < 2:
             return cut
+        require(
+            cut.problem.signature.moment_names == source.signature.moment_names,
+            "A part of the sample has other moments than the whole. Give every series in `data` the same rows.",
+        )
         return Weighted(self.problem, _unlike(self.problem, cut.problem.source.moments), self._slots(size), self.length)
-
-    def refuse_leaks(self, leaks: Bool[Array, "... moments"]) -> None:
-        """Raise, in a direct call, if any moment read rows that it should not."""
-        if is_traced(leaks):
-            return
-        names = self.problem.signature.moment_names
-        if culprits := np.compress(np.reshape(np.asarray(leaks), (-1, len(names))).any(axis=0), names).tolist():
-            raise ValueError(
-                f"On a part of the sample, moments {listing(culprits)} depend on the rows outside it or on their "
-                "number, as through a whole-sample mean, a lead or a filter. Make such a mean a parameter with its own "
-                "moment. Or use rolling windows, with every series in `data` and all of one length: each of those "
-                "gets only its own rows."
-            )
 
 
 def refused_if(leaked: Flag, result: Any) -> Any:

@@ -221,6 +221,11 @@ def windows(
     step = require_count("step", step, 1)
     expanding = require_flag("expanding", expanding)
     level = require_level(level)
+    require(
+        getattr(moments, "restriction_rows", None) is None,
+        "With `restriction_rows`, each window would have its own set of moments. Give only the rows that have prices, "
+        "and a model without that option; or call dm.gmm on each window.",
+    )
     posed = functools.partial(pose, moments, start, bounds=bounds, fixed=fixed)
     whole = Divisible.of(posed, data, covariance, "dm.windows")
     require(size <= whole.length, f"`size` is {size}, but the sample has only {whole.length} rows.")
@@ -237,7 +242,7 @@ def windows(
     stops = np.arange(size, whole.length + 1, step)
     firsts = np.zeros_like(stops) if expanding else stops - size
     fits, intervals, status, leaks = _every_window(job, np.column_stack([firsts, stops]))
-    whole.refuse_leaks(leaks)
+    part.refuse_leaks(leaks)
     rows, level = jax.device_put((stops - firsts - whole.lags, level))
     result = Windows(fits, intervals, status, rows, level, expanding, _dates(whole, stops))
     if not is_traced(result) and (np.asarray(fits.status) != Status.OK).all():

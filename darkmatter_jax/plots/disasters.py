@@ -10,13 +10,19 @@ from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_level, suggests_keywords
 from darkmatter_jax.plots.canvas import ACCENT, IN_WORDS, axes, legend_above, require_concrete
 from darkmatter_jax.plots.surface import Axis, draw_cells, draw_contours
-from darkmatter_jax.sweeps.sweep import sweep
+from darkmatter_jax.runtime.batching import map_lanes
+from darkmatter_jax.shapes import Scalar
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CELLS = 80
 _CURVE_POINTS = 400
+_LANE_BYTES = 1024  # a few moments at each quadrature node
+
+
+def _worst_case(economy: RareDisaster, point: dict[str, Scalar]) -> Scalar:
+    return economy.replace(**point).fragility().worst_case
 
 
 def _sides(economy: RareDisaster, data: Any, level: float, p: Any, xi: Any) -> tuple[Axis, Axis]:
@@ -106,16 +112,12 @@ def disaster_map(
     # The curve bends most at the lowest ξ, so its points crowd there.
     heights = y.edges[0] + np.ptp(y.edges) * np.linspace(0, 1, _CURVE_POINTS) ** 3
     curve = np.column_stack(economy.equal_premium_curve(heights, premium)[:2])
-    grid = {"xi": y.values, "p": x.values}
-
-    def worst_case(_: Any, point: dict[str, Any]) -> Any:
-        return economy.replace(**point).fragility().worst_case
-
-    runs = sweep(worst_case, grid, key=jax.random.key(0), progress=False).values
+    points = {name: mesh.ravel() for name, mesh in zip(("p", "xi"), np.meshgrid(x.values, y.values), strict=True)}
+    runs = np.asarray(map_lanes(_worst_case, economy, points, _LANE_BYTES)).reshape(len(y.values), -1, 1)
     require(np.isfinite(runs).any(), "No point of the map has finite prices. Give values of `xi` above `gamma`.")
 
     ax = axes(ax, (6.2, 4.6))
-    surface = draw_cells(ax, x, y, np.asarray(runs), IN_WORDS["worst_case"])
+    surface = draw_cells(ax, x, y, runs, IN_WORDS["worst_case"])
     if not y.is_log and y.edges[0] > 0:
         from matplotlib.ticker import LogLocator, NullFormatter
 

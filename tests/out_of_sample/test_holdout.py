@@ -78,3 +78,18 @@ def test_a_split_is_a_count_a_share_or_the_first_later_date(split, dates):
 def test_a_split_outside_the_sample_is_refused(split, dates):
     with pytest.raises(ValueError, match="does not divide the 40 rows"):
         earlier_rows(split, 40, dates)
+
+
+@pytest.mark.slow
+def test_prices_may_start_within_the_earlier_rows():
+    data = noise()
+    data["y"][:30] = np.nan
+    model = dm.Model(two_signals().baseline, two_signals().restrictions, restriction_rows=lambda d: d["y"] == d["y"])
+    found = dm.holdout(model, AT_ZERO, data, split=80, **TEXTBOOK)
+    fit = dm.gmm(model, AT_ZERO, {name: column[:80] for name, column in data.items()}, **TEXTBOOK)
+    later = np.array([data["x"], data["y"]])[:, 80:]
+    gap = later.mean(axis=1) - np.array([1, 2]) * fit.params["theta"]
+    variance = np.cov(later, ddof=0) / 40 + np.outer([1, 2], [1, 2]) * fit.cov
+    assert_allclose(found.test.statistic, gap @ np.linalg.solve(variance, gap))
+    with pytest.raises(ValueError, match="own set of moments"):
+        dm.windows(model, AT_ZERO, data, 60)
