@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _SIZE = (6.4, 3.4)
 _TEXT_TICKS = 6
+_LABEL_DISTANCES = (2, 14, 26)
 _MEASURES = {"worst case": "worst_case", "dark matter": "dark_matter"}
 
 
@@ -164,34 +165,26 @@ def influence(result: Influence, quantity: str | None = None, *, labelled: int =
     ax.vlines(times, 0, effects, color=MIDDLE, linewidth=1)
     ax.vlines(times[largest], 0, effects[largest], color=DARK, linewidth=1.4)
     ax.axhline(0, color=DARK, linewidth=0.6)
-    ax.margins(0.06, 0.12)
+    ax.margins(0.06, 0.16)
     _label_rows(ax, times, effects, labels.astype(str) if labels.nlevels == 1 else labels, largest)
     return _finish(ax, "row" if labels.dtype.kind in "iu" and labels.name is None else "", f"effect on {quantity}")
 
 
 def _label_rows(ax: "Axes", times: np.ndarray, effects: np.ndarray, labels: Any, rows: np.ndarray) -> None:
-    """Name these rows at the tips of their lines, or beside them where a tip's place is taken."""
+    """Name these rows at the tips of their lines, or further out where that place is taken."""
+    from matplotlib.text import Text
+
     ax.autoscale_view()
+    leader = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 0}
+    style: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small", "ha": "center", **LITERAL}
     taken = []
     for row in rows:
-        outwards = {"va": "bottom" if effects[row] > 0 else "top", "ha": "center"}
-        name = ax.annotate(
-            str(labels[row]),
-            (times[row], effects[row]),
-            (0, 0),
-            textcoords="offset points",
-            fontsize="small",
-            **LITERAL,
-        )
-        for offset, alignment in (
-            ((0, 2 * np.sign(effects[row])), outwards),
-            ((4, 0), {"va": "center", "ha": "left"}),
-            ((-4, 0), {"va": "center", "ha": "right"}),
-        ):
-            name.set(position=offset, **alignment)
-            box = name.get_window_extent()
-            if not box.count_overlaps(taken):
+        side, alignment = (1, "bottom") if effects[row] > 0 else (-1, "top")
+        for distance in _LABEL_DISTANCES:
+            tip = times[row], effects[row]
+            name = ax.annotate(str(labels[row]), tip, (0, side * distance), va=alignment, arrowprops=leader, **style)
+            name.get_window_extent()  # which places the text
+            if not (box := Text.get_window_extent(name)).count_overlaps(taken):
                 taken.append(box)
                 break
-        else:
             name.remove()

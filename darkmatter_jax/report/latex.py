@@ -62,13 +62,13 @@ _MOST_LEADING_ZEROS = 6
 
 
 def _letter(letter: str, marks: str = "") -> str:
-    if letter in _MATH:
-        symbol = _MATH[letter]
+    if len(marks) == 1 and letter.isascii() and letter.isalpha():
+        return f"\\{_ACCENTS[marks][0]}{{{letter}}}"
+    if marks or letter in _MATH:
+        symbol = _MATH.get(letter) or f"\\mbox{{{_letter(letter)}}}"
         for mark in marks:
             symbol = f"\\{_ACCENTS[mark][1]}{{{symbol}}}"
         return f"\\ensuremath{{{symbol}}}"
-    if marks:
-        return f"\\{_ACCENTS[marks[-1]][0]}{{{_letter(letter, marks[:-1])}}}"
     if letter in _TEXT:
         return _TEXT[letter]
     if letter.isspace():

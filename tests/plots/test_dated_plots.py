@@ -9,6 +9,7 @@ import pytest
 from helpers import AT_ZERO, noise, two_signals
 from matplotlib.dates import date2num
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from numpy.testing import assert_allclose
 
 import darkmatter_jax as dm
@@ -56,7 +57,7 @@ def test_the_largest_influences_are_dated_and_their_labels_keep_apart(dates, ax)
     assert_allclose([line[1, 1] for line in ax.collections[0].get_segments()], effects[:, 1])
     names = range(120) if dates is None else dates.astype(str)
     assert [text.get_text() for text in ax.texts] == [str(names[row]) for row in (8, 7, 90)]
-    assert not ax.texts[0].get_window_extent().overlaps(ax.texts[1].get_window_extent())
+    assert not Text.get_window_extent(ax.texts[0]).overlaps(Text.get_window_extent(ax.texts[1]))
     with pytest.raises(ValueError, match="NOT_FINITE"):
         plots.influence(dataclasses.replace(result, status=jnp.int32(dm.Status.NOT_FINITE)))
     with pytest.raises(TypeError, match=r"what dm\.windows returns"):
