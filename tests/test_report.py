@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import darkmatter_jax as dm
 from darkmatter_jax.report import Report, Table, number
 from darkmatter_jax.report.digits import rounded_for_print
-from darkmatter_jax.report.latex import escape
+from darkmatter_jax.report.latex import escape, paragraph
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_any_character_becomes_ascii():
     assert escape("γ₁ β̂ é_\\") == (
         r"\ensuremath{\gamma}\textsubscript{1} \ensuremath{\hat{\beta}} \'{e}\_\textbackslash{}"
     )
-    everything = escape("".join(map(chr, range(0x3000))))
+    everything = paragraph(" ".join(map(chr, range(0x3000))), {})
     assert everything.isascii()
     assert everything.isprintable()
 

@@ -118,7 +118,7 @@ def _fit_and_test(
     # The first later rows take their lags from the last earlier ones, so that no row of moments is lost.
     resumed = split - whole.lags
     earlier = whole.part(split)
-    later = whole.part(whole.length - resumed)
+    later = whole.part(whole.length - resumed, first=resumed)
     problem = _on(earlier, 0, split)
     fit = run(estimator(problem), problem, whole.sample, optimizer)
     test, earlier_leaks, later_leaks = _test(fit, earlier, later, np.array([[0, split], [resumed, whole.length]]))

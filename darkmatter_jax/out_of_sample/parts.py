@@ -162,11 +162,12 @@ class Weighted(Part):
 
 
 @compiled
-def _unlike(problem: Problem[Rows], on_first_rows: BoundMoments) -> MomentMask:
+def _unlike(problem: Problem[Rows], on_slice: BoundMoments, first: Row) -> MomentMask:
     """Which moments change with the length of the sample, as one that divides by it does."""
-    problem, on_first_rows = lax.stop_gradient((problem, on_first_rows))
+    problem, on_slice = lax.stop_gradient((problem, on_slice))
     point = _nudged(problem)
-    return _differ(on_first_rows(point), problem.source.moments(point)[:, : on_first_rows.signature.rows])
+    same_rows = lax.dynamic_slice_in_dim(problem.source.moments(point), first, on_slice.signature.rows, axis=1)
+    return _differ(on_slice(point), same_rows)
 
 
 class Divisible(NamedTuple):
@@ -203,15 +204,15 @@ class Divisible(NamedTuple):
             slot for slot, array in enumerate(arrays) if np.ndim(array) and rows <= np.shape(array)[0] < rows + size
         )
 
-    def _cut(self, size: int) -> Cut | None:
-        """The problem on the first rows, or None if the moments read a series that is not in the data."""
+    def _cut(self, first: int, size: int) -> Cut | None:
+        """The problem on one run of rows, or None if the moments read a series that is not in the data."""
         sample = self.sample
         source = self.problem.source
         given = []
         for position, shape in enumerate(sample.shapes):
             array = sample.loaded[position] if position in sample.loaded else np.broadcast_to(0.0, shape)
             is_series = bool(shape) and source.signature.rows <= shape[0] <= self.length
-            given.append(array[: size - (self.length - shape[0])] if is_series else array)
+            given.append(array[first : first + size - (self.length - shape[0])] if is_series else array)
         read = [source.moments.program.arrays[slot] for slot in self._slots(size)]
         closes_over = any(all(array is not loaded for loaded in sample.loaded.values()) for array in read)
         try:
@@ -232,8 +233,8 @@ class Divisible(NamedTuple):
         }
         return Cut(problem._replace(source=Rows(moments, source.estimator)), whole)
 
-    def part(self, size: int, *, grows: bool = False) -> Part:
-        """What poses runs of ``size`` rows or, if it ``grows``, of at least so many."""
+    def part(self, size: int, *, first: int = 0, grows: bool = False) -> Part:
+        """What poses runs of ``size`` rows or, if it ``grows``, of at least so many. It is traced at ``first``."""
         source = self.problem.source
         columns = len(source.signature.moment_names)
         rows = size - self.lags
@@ -245,7 +246,7 @@ class Divisible(NamedTuple):
         )
         if not isinstance(source.estimator, Clustered):
             source.estimator.check_shape(rows, columns)
-        cut = self._cut(size)
+        cut = self._cut(first, size)
         if cut is None:
             return Weighted(self.problem, jnp.zeros(columns, bool), self._slots(size), self.length)
         require(
@@ -260,7 +261,8 @@ class Divisible(NamedTuple):
             cut.problem.signature.moment_names == source.signature.moment_names,
             "A part of the sample has other moments than the whole. Give every series in `data` the same rows.",
         )
-        return Weighted(self.problem, _unlike(self.problem, cut.problem.source.moments), self._slots(size), self.length)
+        unlike = _unlike(self.problem, cut.problem.source.moments, first)
+        return Weighted(self.problem, unlike, self._slots(size), self.length)
 
 
 def refused_if(leaked: Flag, result: Any) -> Any:

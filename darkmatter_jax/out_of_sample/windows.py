@@ -27,7 +27,7 @@ from darkmatter_jax.moments.problem import pose
 from darkmatter_jax.moments.roles import Fixed
 from darkmatter_jax.out_of_sample.parts import Divisible, MomentMask, Part, refused_if
 from darkmatter_jax.report import Printable, Report
-from darkmatter_jax.report.columns import columns_of, frame_of, summary_of
+from darkmatter_jax.report.columns import columns_of, frame_of, joined, summary_of
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.runtime.compilation import is_direct
 from darkmatter_jax.runtime.pytrees import pytree, static
@@ -113,13 +113,24 @@ class Windows(Printable):
     def report(self) -> Report:
         kind = "expanding" if self.expanding else "rolling"
         title = f"{self.fits.title} in {len(self):,} {kind} windows, ending from {self.dates[0]} to {self.dates[-1]}"
-        fixed = {f"{field}.{name}" for field in ("params", "se") for name in self.fits.fixed}
-        columns = {name: column for name, column in columns_of(self, 1).items() if name not in fixed}
-        notes = ["See to_frame() for every window, and dm.plots.windows."]
-        if (codes := columns.pop("interval.status", None)) is not None:
-            lacking = codes[(codes != Status.OK) & (self.status == Status.OK)]
-            notes += [f"{len(lacking):,} have no interval. {Status(code).explanation}" for code in lacking[:1]]
-        return Report(title, [*summary_of(columns, len(self)), *reversed(notes)])
+        fits = self.fits
+        columns = {name: fits.values[:, at] for name, at in zip(fits.names, fits.signature.free, strict=True)}
+        errors = np.sqrt(np.diagonal(fits.cov, axis1=1, axis2=2))
+        more = {f"s.e. of {name}": column for name, column in zip(fits.names, errors.T, strict=True)}
+        more |= {f"{test.name} test p-value": np.asarray(test.pvalue) for test in fits.tests if test.df}
+        notes = []
+        if (intervals := self.intervals) is not None:
+            level = f"{100 * float(self.level):g}%"
+            more |= {
+                "worst case": intervals.estimate,
+                f"its {level} low": intervals.low,
+                f"its {level} high": intervals.high,
+            }
+            lacking = intervals.status[(intervals.status != Status.OK) & (self.status == Status.OK)]
+            notes += [f"There is no interval in {len(lacking):,}. {Status(code).explanation}" for code in lacking[:1]]
+        columns = joined(joined({"status": self.status}, columns), more)
+        rows = f"{self.rows[0]:,} to {self.rows[-1]:,}" if self.expanding else f"{self.rows[0]:,}"
+        return Report(title, [*summary_of(columns, len(self)), *notes, f"Rows in a window: {rows}. See to_frame()."])
 
 
 @pytree

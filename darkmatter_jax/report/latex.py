@@ -57,7 +57,7 @@ _ACCENTS = {
     "\u0327": ("c", "underline"),
 }
 _LETTER = re.compile(f"(.)([{''.join(_ACCENTS)}]*)", re.DOTALL)
-_NUMBER = r"(?<![^\s(=])-?(?:\d+(?:(?:,\d{3})+(?:\.\d+)?|(?:\.\d+)?(?:e[+-]\d+)?)|inf)(?![\w-])"
+_NUMBER = r"(?<![^\s(=])-?(?:[0-9]+(?:(?:,[0-9]{3})+(?:\.[0-9]+)?|(?:\.[0-9]+)?(?:e[+-][0-9]+)?)|inf)(?![\w-])"
 _MOST_LEADING_ZEROS = 6
 
 
@@ -122,7 +122,7 @@ def paragraph(text: str, symbols: Symbols) -> str:
     """A note. A name such as ``a`` is also a word, so it becomes a symbol only in quotes or in a list."""
     text = re.sub(r"(?<!\w)'([^'\s]+)'(?!\w)", lambda found: f"‘{found[1]}’", text)
     note = _typeset(text, symbols, r"(?:(?<=‘)|(?<=[:,] ))", r"(?=[’,.])")
-    return f"{{\\footnotesize {note}\\par}}"
+    return f"{{\\footnotesize\\raggedright {note}\\par}}"
 
 
 def tabular(headers: Sequence[str], rows: Sequence[Sequence[str]], symbols: Symbols) -> str:
@@ -138,4 +138,4 @@ def tabular(headers: Sequence[str], rows: Sequence[Sequence[str]], symbols: Symb
 
 def joined(parts: Sequence[str]) -> str:
     """Tables and notes, one below another."""
-    return "\n".join([_RULES, "\n\n\\smallskip\n".join(parts)]) if parts else ""
+    return "\n".join([_RULES, "\n\n\\medskip\n".join(parts)]) if parts else ""

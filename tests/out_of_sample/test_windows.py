@@ -94,7 +94,7 @@ def test_a_model_s_measure_and_interval_are_those_of_the_slice():
     row = found.to_frame().loc[89, ["interval.low", "worst_case", "interval.high"]]
     assert_allclose(row.astype(float), [interval.low, interval.estimate, interval.high], rtol=1e-6)
     assert str(found[1].fragility) == str(interval.fragility)
-    assert "worst_case" in str(found)
+    assert "its 90% low" in str(found)
 
 
 @pytest.mark.slow
