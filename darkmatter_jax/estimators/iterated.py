@@ -22,7 +22,7 @@ _MOST_PLAIN_STEPS = 12
 # A covariance's discrete choices can flip for ever between two rounds, so after this many they stand.
 _ROUNDS_OF_CHOICE = 25
 # A moment that jumps never settles to the last digit. These limit its tangents in a round, and its rounds.
-_MOST_TANGENTS = 25
+_MOST_TANGENTS = 30
 _ROUNDS_WITH_JUMPS = 4
 
 
@@ -151,10 +151,12 @@ def _search(problem: Problem[Any], root: MomentMatrix, start: Point) -> tuple[Po
         point, outcome = _smooth_search(near, root, last.point)
         change = point - last.point
         errors = jnp.where(outcome.deviation > 0, outcome.deviation, jnp.inf) / jnp.sqrt(problem.source.size)
-        # Later steps shorten, or they would hop for ever over the rows that lie nearest.
-        point = point - change * jnp.where(jumps, 1 - 1 / jnp.maximum(last.number - 9, 1), 0)
+        move = jnp.max(jnp.abs(change) / errors)
+        # A tangent holds only nearby. Later steps shorten too, or they would hop for ever over the nearest rows.
+        share = jnp.minimum(0.3 * jnp.sqrt(problem.source.size) / move, 1 / jnp.maximum(last.number - 14, 1))
+        point = point - change * jnp.where(jumps, 1 - share, 0)
         outcome = outcome._replace(evaluations=last.outcome.evaluations + outcome.evaluations)
-        return _Tangents(point, outcome, jumps, jnp.max(jnp.abs(change) / errors), last.number + 1)
+        return _Tangents(point, outcome, jumps, move, last.number + 1)
 
     first = _Tangents(start, Outcome.before(start), jnp.array(False), jnp.asarray(jnp.inf, float), jnp.int32(0))
     last = lax.while_loop(unfinished, advance, first)
