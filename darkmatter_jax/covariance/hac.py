@@ -223,7 +223,9 @@ class HAC(Covariance):
             valid=valid & (weights is None or sample.span >= self._fewest_rows(size)),
             fitted=self.prewhiten == "bic" or fitted.definite | ~jnp.isfinite(series).all(),
         )
-        return estimate, FirstOrder(estimate, neighbours * scales[:, None] / (1 - lost), sample.count, self.center)
+        return estimate, FirstOrder(
+            known=estimate, neighbours=neighbours * scales[:, None] / (1 - lost), count=sample.count, center=self.center
+        )
 
     @property
     def _method(self) -> str:

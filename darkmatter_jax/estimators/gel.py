@@ -73,7 +73,7 @@ def _reweighted_objective(family: str, eta: Mean, series: Series, shares: RowWei
     """The same objective when the rows' weights differ slightly from those at which ``eta`` was found."""
 
     def condition(eta: Mean, inputs: tuple[Mean, Series, RowWeights], _: None) -> Mean:
-        _, series, shares = inputs
+        series, shares = inputs[1:]
         return series @ (shares * (1 / (1 - eta @ series) if family == "el" else jnp.exp(eta @ series)))
 
     exponents = implicit(lambda inputs: (inputs[0], None), condition, (eta, series, shares))[0] @ series

@@ -43,7 +43,7 @@ def _mean_estimate(angles: Angles, restrictions: int, df: Scalar) -> Scalar:
         explained = noise.at[:rank, :rank].add(signal)
         return angle(1 + gram_spectrum(explained @ inverse(_bartlett_root(residuals, df - restrictions)))[0][-1])
 
-    return jax.vmap(largest)(np.concatenate([shocks, -shocks])).mean()
+    return jax.vmap(largest)(jnp.concatenate([shocks, -shocks])).mean()
 
 
 def without_bias(estimates: Float[Array, " 2"], angles: Angles, restrictions: int, df: Scalar) -> Float[Array, " 2"]:

@@ -164,7 +164,7 @@ def _trace(moments: Moments, signature: Signature, sample: Sample, probe: Any) -
         if isinstance(moments, Model) and moments.restriction_rows is not None:
             # A second set of baseline moments needs enough rows for its own covariance.
             apart = unpriced is None or unpriced > 3 * described[-1][1] + 1
-            parts = on_priced_rows(*parts, moments.restriction_rows(sample.assemble(arrays)), apart=apart)
+            parts = on_priced_rows(parts[0], parts[-1], moments.restriction_rows(sample.assemble(arrays)), apart=apart)
             described.append(_describe(parts, sample.rows, len(signature.free)))
         return [block for part in parts for block in part.values()]
 

@@ -100,7 +100,7 @@ class Rows(Source):
         estimate, estimator = self.estimator.first_order(self.series(point), self.signature.moment_names, self.weights)
         return estimate, dataclasses.replace(self, estimator=estimator)
 
-    def estimating_like(self, other: Self) -> Self:
+    def estimating_like(self, other: "Rows") -> Self:
         return dataclasses.replace(self, estimator=other.estimator)
 
     def held_at(self, estimate: LongRunCovariance) -> Self:
@@ -219,8 +219,10 @@ def _hidden_curvature(rows: Rows, values: Values) -> Jacobian:
 def _hidden_curvature_jvp(primals: tuple[Rows, Values], tangents: tuple[Rows, Any]) -> tuple[Jacobian, Jacobian]:
     zero = _hidden_curvature(*primals)
     rows, values = lax.stop_gradient(primals)
-    unseen = None if isinstance(tangents[1], SymbolicZero) else rows.at(values).curvature_unseen()
-    return zero, zero if unseen is None else unseen @ tangents[1]
+    change = tangents[1]
+    if isinstance(change, SymbolicZero) or (unseen := rows.at(values).curvature_unseen()) is None:
+        return zero, zero
+    return zero, unseen @ change
 
 
 _hidden_curvature.defjvp(_hidden_curvature_jvp, symbolic_zeros=True)

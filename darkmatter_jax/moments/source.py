@@ -177,7 +177,7 @@ class Source(abc.ABC):
         estimate = self.covariance(point)
         return estimate, self.held_at(estimate)
 
-    def estimating_like(self, other: Self) -> Self:
+    def estimating_like(self, other: Any) -> Self:
         """These moments, with S estimated as another source estimates it."""
         return self
 

@@ -33,7 +33,7 @@ class _Bracket(NamedTuple):
     short: Scalar  # the longest step known to be short enough
     long: Scalar  # the shortest known to be too long
     change: Scalar
-    count: Array
+    trials: Array
 
 
 def step_for(change: Callable[[Scalar], Scalar], first: Scalar) -> Step:
@@ -44,7 +44,7 @@ def step_for(change: Callable[[Scalar], Scalar], first: Scalar) -> Step:
 
     def unfinished(bracket: _Bracket) -> Flag:
         found = (bracket.change > 0.7) & (bracket.change <= 1)
-        return ~found & (bracket.long > 1.3 * bracket.short) & (bracket.count < _MOST_TRIALS)
+        return ~found & (bracket.long > 1.3 * bracket.short) & (bracket.trials < _MOST_TRIALS)
 
     def advance(bracket: _Bracket) -> _Bracket:
         size = change(bracket.trial)
@@ -52,7 +52,7 @@ def step_for(change: Callable[[Scalar], Scalar], first: Scalar) -> Step:
         long = jnp.where(size <= 1, bracket.long, bracket.trial)
         aimed = bracket.trial * jnp.fmin(jnp.fmax(0.85 / size, 1 / _LARGEST_GROWTH), _LARGEST_GROWTH)
         trial = jnp.where((short > 0) & (long < jnp.inf), jnp.sqrt(short * long), aimed)
-        return _Bracket(trial, short, long, size, bracket.count + 1)
+        return _Bracket(trial, short, long, size, bracket.trials + 1)
 
     zero = jnp.zeros(())
     last = lax.while_loop(unfinished, advance, _Bracket(first, zero, zero + jnp.inf, zero, jnp.int32(0)))

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from darkmatter_jax.runtime.stragglers import while_loop
 from darkmatter_jax.status import Status
 
 SEARCHING = -1
@@ -62,6 +63,6 @@ def minimize(
 
     zero = jnp.zeros(())
     standstill = Proposal(zero, jnp.zeros_like(start), zero, jnp.int32(SEARCHING), notes, zero)
-    point, last, _, evaluations = lax.while_loop(unfinished, advance, _Search(start, standstill, zero, jnp.int32(0)))
+    point, last, _, evaluations = while_loop(unfinished, advance, _Search(start, standstill, zero, jnp.int32(0)))
     status = jnp.where(last.status == SEARCHING, jnp.int32(Status.NO_CONVERGENCE), last.status)
     return point, last._replace(status=status), evaluations

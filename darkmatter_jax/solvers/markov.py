@@ -12,6 +12,7 @@ from jaxtyping import Float
 from darkmatter_jax.inputs.checks import listing, require, require_64_bit, require_count, require_key
 from darkmatter_jax.numerics.normals import normals
 from darkmatter_jax.runtime.afresh import traced_afresh
+from darkmatter_jax.runtime.loops import long_scan
 from darkmatter_jax.runtime.tracing import trace
 from darkmatter_jax.shapes import Scalar
 from darkmatter_jax.solvers.grid import Columns, Grid, State
@@ -133,7 +134,7 @@ class Markov:
         step = trace(following, [shape] * (len(names) + len(variates)), differentiable=False)
         step = jax.tree.map(jnp.asarray, step)
         first = [jnp.full(shape, start[name], float) for name in names]
-        _, path = lax.scan(lambda states, drawn: (step([*states, *drawn]), states), first, list(variates.values()))
+        _, path = long_scan(lambda states, drawn: (step([*states, *drawn]), states), first, list(variates.values()))
         return dict(zip(names, path, strict=True))
 
     def visits(self) -> Visits:

@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from darkmatter_jax.economies.time_varying_disaster.solution import Intensity
 from darkmatter_jax.numerics.normals import normals
+from darkmatter_jax.runtime.loops import long_scan
 from darkmatter_jax.shapes import Scalar
 
 
@@ -61,7 +62,7 @@ def draw_intensities(law: Intensity, key: Array, years: int) -> Array:
         return law.scale * (gamma + jnp.where(left > 0, mixed, 0)), intensity
 
     draws = gammas[1:], jax.random.exponential(arrival_key, (years,)), *normals(normal_key, (2, years))
-    last, path = lax.scan(advance, law.stationary_scale * gammas[0], draws)
+    last, path = long_scan(advance, law.stationary_scale * gammas[0], draws)
     return jnp.append(path, last)
 
 
