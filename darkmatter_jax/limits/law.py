@@ -109,7 +109,7 @@ class Law(Printable):
             xp.broadcast_to(self.weights, (*shape, terms)).reshape(-1, terms),
             xp.broadcast_to(points, shape).reshape(-1),
         )
-        return map_lanes(function, None, lanes, 16 * inversion.NODES * terms).reshape(shape)
+        return map_lanes(function, None, lanes, 8 * (4 * inversion.NODES + terms)).reshape(shape)
 
     def _scalar(self) -> Array:
         return self.shift

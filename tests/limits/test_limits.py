@@ -25,6 +25,14 @@ def test_equal_weights_give_the_chi_squared_law(terms):
     assert_allclose(law.sf(exact.isf(tails)), tails, rtol=1e-9)
 
 
+@pytest.mark.parametrize("eigenvalues", [[3.0], [3.0] * 10, [1e5, 40, 1.01]])
+def test_the_quick_reference_matches_its_quadrature(eigenvalues):
+    law = reference.limits.overfitting(np.array(eigenvalues))
+    levels = np.array([1e-4, 0.05, 0.6, 0.9999])
+    values = law.quantile(levels)
+    assert_allclose([law.cdf(values), list(map(law.cdf_by_quadrature, values))], [levels, levels], atol=2e-9)
+
+
 def test_paired_weights_give_a_sum_of_exponentials():
     law, x = dm.limits.overfitting([1e5 + 1, 1e5 + 1, 1.5, 1.5]), np.array([0.1, 3, 1e3, 2e5, 5e6])
     exact = (2e5 * np.exp(-x / 2e5) - np.exp(-x)) / (2e5 - 1)
