@@ -23,8 +23,13 @@ def economy(rng, rows):
 
 
 def euler(p, d):
-    log_discount = -p[1] * d["growth"]
-    return d["z"] * (p[0] * log_discount.__array_namespace__().exp(log_discount) * d["returns"] - 1)[:, None]
+    """For one parameter vector, or a batch of them along the leading axis."""
+    log_discount = -p[..., 1:] * d["growth"]
+    return d["z"] * (p[..., :1] * log_discount.__array_namespace__().exp(log_discount) * d["returns"] - 1)[..., None]
+
+
+def exponential_regressions(points, d):
+    return d["z"] * (d["y"] - np.exp(points @ d["x"].T))[..., None]
 
 
 def effective_draws(draws):
@@ -38,35 +43,41 @@ def mean_and_sd(draws):
     return flat.mean(axis=0), flat.std(axis=0)
 
 
-def sampler(name, moments, start, sizes, data, **options):
-    tuning = {}
+def in_standard_errors(answer):
+    """Each mean and deviation in units of GMM's standard error, so that one tolerance tests them all."""
+    draws, estimate, cov = answer
+    mean, sd = mean_and_sd(draws)
+    return 1 + (mean - estimate) / np.sqrt(np.diag(cov)), sd / np.sqrt(np.diag(cov))
 
-    def tuned_random_walk(d):
-        """It is handed the posterior's mean and covariance, and pays for no warm-up. Ours finds its own."""
-        if not tuning:
-            flat = np.reshape(ours(d), (-1, len(start(d))))
-            tuning.update(start=np.asarray(flat.mean(axis=0)), covariance=np.cov(flat.T))
 
-        def log_density(p):
-            return reference.tilt(moments(p, d)).log_likelihood
+def sampler(name, moments, batched, start, sizes, sample, **options):
+    def data(rng, **size):
+        d = sample(rng, **size)
+        fit = dm.gmm(moments, start(d), d, covariance=dm.Robust())
+        return d, np.asarray(fit.params), np.asarray(fit.cov)
 
-        return reference.bayes.random_walk(log_density, **tuning, rng=np.random.default_rng(0), draws=4000)
+    def independent_proposals(problem):
+        """It is handed the GMM estimate and its covariance, and pays for neither. Ours finds its own."""
+        d, *estimate = problem
+        rng = np.random.default_rng(0)
+        return reference.bayes.independent_draws(lambda points: batched(points, d), *estimate, rng), *estimate
 
-    def ours(d):
-        return dm.posterior(moments, start(d), d, key=KEY, lags=0).flat_draws
+    def ours(problem):
+        d, *estimate = problem
+        return dm.posterior(moments, start(d), d, key=KEY, lags=0).flat_draws, *estimate
 
     return Case(
         f"posterior/{name}",
         sizes,
         data,
         ours,
-        {REFERENCE: tuned_random_walk},
-        digest=mean_and_sd,
-        tolerance=0.15,
-        work=lambda draws: effective_draws(np.asarray(draws)),
+        {REFERENCE: independent_proposals},
+        digest=in_standard_errors,
+        tolerance=0.08,
+        work=lambda answer: effective_draws(np.asarray(answer[0])),
         unit="effective draws",
         interfaces=("direct", "jit"),
-        targets={("usual", "direct"): 10},
+        targets={("usual", "direct"): 3},
         **options,
     )
 
@@ -114,10 +125,11 @@ def abc(problem):
 
 
 CASES = [
-    sampler("euler", euler, lambda d: np.ones(2), tenfold("rows", 100, 250), economy, quick=USUAL_CALL),
+    sampler("euler", euler, euler, lambda d: np.ones(2), tenfold("rows", 100, 250), economy, quick=USUAL_CALL),
     sampler(
         "ten",
         regression.moments,
+        exponential_regressions,
         regression.start,
         tenfold("rows", 300, 1000, moments=12, parameters=10),
         regression.sample,
@@ -134,10 +146,11 @@ CASES = [
     Case(
         "abc_posterior",
         tenfold("simulations", 100_000, 1_000_000),
-        lambda rng, simulations: (1 + rng.normal(size=50), simulations),
+        lambda rng, simulations: (1.02 + rng.permutation(np.linspace(-1, 1, 50)), simulations),
         abc,
         {REFERENCE: numpy_abc},
-        digest=mean_and_sd,
+        # The posterior has mean 1 and variance 1/51. Each side keeps 1,000 draws, so their means differ by 0.045.
+        digest=lambda draws: (1 + (np.mean(draws) - 1) * 51**0.5, 51**0.5 * np.std(draws)),
         tolerance=0.15,
         interfaces=("direct", "jit"),
     ),

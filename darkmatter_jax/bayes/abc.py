@@ -19,6 +19,8 @@ from darkmatter_jax.report import Report, failure, number
 from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks, map_lanes
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
 from darkmatter_jax.runtime.loops import collect, progress_bar, without_derivative
+from darkmatter_jax.runtime.namespace import namespace
+from darkmatter_jax.runtime.randomness import USE_THE_KEY, hold_same_numbers, reads_key
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed, is_traced, nan_unless
 
@@ -63,7 +65,7 @@ def _run_block(program: Program, numbers: Array) -> list[Array]:
 
 def _run(program: Program, draws: Any, simulations: Any) -> list[Array]:
     """The same for a whole batch, on every core."""
-    xp = jnp if is_traced(draws, simulations) else np
+    xp = namespace(draws, simulations)
     numbers = xp.stack([draws, simulations], axis=-1).astype(np.uint32).reshape(-1, _BLOCK, 2)
     return map_lanes(_run_block, program, numbers, 2**18)
 
@@ -173,6 +175,15 @@ def _assemble(
     return ApproximatePosterior(shuffled[None], status, signature, note, kept.distances[-1], kept.invalid / simulations)
 
 
+def _require_random(prior: Callable[[Array], Params], simulate: Callable[[Array, Params], Any], key: Array) -> None:
+    """Refuse a prior or a simulator that would give the same numbers in every run."""
+    require(reads_key(prior, key), f"`prior` does not depend on its key, so all its draws are equal. {USE_THE_KEY}")
+    require(
+        reads_key(lambda own: simulate(own, prior(key)), key),
+        f"`simulate` does not depend on its key, so its samples have no noise. {USE_THE_KEY}",
+    )
+
+
 @compiled
 def _observe(program: Program) -> Array:
     return program([])[0]
@@ -227,7 +238,12 @@ def abc_posterior(
     def observe(_: list[Array], arrays: list[Array]) -> list[Array]:
         return [_flat(summary(sample.assemble(arrays)))]
 
-    program = trace(one_run, [jax.ShapeDtypeStruct((2,), np.uint32)], differentiable=False)
+    program, again = (trace(one_run, [jax.ShapeDtypeStruct((2,), np.uint32)], differentiable=False) for _ in range(2))
+    _require_random(prior, simulate, key)
+    require(
+        hold_same_numbers(program, again),
+        f"`prior` or `simulate` draws from another generator, whose numbers every run would repeat. {USE_THE_KEY}",
+    )
     layout: Layout = seen["layout"]
     statistics = call_with_advice(
         lambda: trace(observe, [], sample.shapes, sample.load, differentiable=False), layout, sample

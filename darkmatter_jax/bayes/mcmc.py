@@ -1,4 +1,4 @@
-"""Metropolis-Hastings chains that tune themselves in rounds.
+"""Metropolis-Hastings chains that tune themselves in rounds, where independent proposals do not mix.
 
 A chain moves in the reference space of a ``Transport``, by Crank-Nicolson steps that leave a Student t law
 unchanged. The longest step is a fresh draw, which suits a good map, and the shortest are a random walk. Nothing
@@ -12,31 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from darkmatter_jax.bayes.diagnostics import Draws, judged
+from darkmatter_jax.bayes.independent import WANTED, independent_chains, refit
 from darkmatter_jax.bayes.mode import Mode
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.bayes.transport import Transport
 from darkmatter_jax.runtime.batching import map_lanes
-from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.loops import collect, progress_bar, repeat
-from darkmatter_jax.status import Status, first_failure, is_traced
+from darkmatter_jax.runtime.namespace import namespace
+from darkmatter_jax.status import Status, is_traced
 
 SEGMENT = 100
-MOST_RHAT = 1.01
 _STEP_SIZES = 2.0 ** -np.arange(10)
 _THINNING = np.array([1, 1, 1, 2, 2, 4, 4, 8, 16, 32, 64])
-# The share of the draws that should be effective, and the share below which the last round fails.
-_WANTED, _LEAST = 0.25, 0.05
-
-
-class Draws(NamedTuple):
-    """What a sampler returns."""
-
-    positions: Array  # (chains, draws, parameters)
-    rhat: Array
-    ess: Array
-    infeasible: Array
-    thinning: Array
-    status: Array
+# The share of effective draws that will do in the last three rounds.
+_LEAST = 0.05
 
 
 class _Tuning(NamedTuple):
@@ -47,9 +37,8 @@ class _Tuning(NamedTuple):
 class _Round(NamedTuple):
     draws: Draws
     tuning: _Tuning
-    last: Array  # each chain's position
     number: Array
-    finished: Array
+    unfinished: Array
 
 
 def _segment(shared: tuple[Target, _Tuning, Array, Any, Any], lane: tuple[Array, Array]) -> tuple[Array, Array, Array]:
@@ -101,72 +90,49 @@ def _segment(shared: tuple[Target, _Tuning, Array, Any, Any], lane: tuple[Array,
     return jax.vmap(transport.forward)(kept)[0], tally, infeasible
 
 
-def diagnose(points: Array) -> tuple[Array, Array]:
-    """Each parameter's rank-normalised split R-hat, and the lesser of its bulk and tail effective draws."""
-    from blackjax import diagnostics
-
-    ess = jnp.minimum(diagnostics.ess_bulk(points), diagnostics.ess_tail(points))
-    return diagnostics.rhat(points).reshape(-1), ess.reshape(-1)
-
-
-@compiled
-def _begin(mode: Mode, like: Array | np.ndarray) -> _Round:
-    odds = 0.2 / len(_STEP_SIZES) + 0.8 * (_STEP_SIZES == 1)
-    unknown, zero = jnp.full(len(mode.position), jnp.nan), jnp.int32(0)
-    draws = Draws(jnp.zeros_like(like), unknown, unknown, unknown[0], zero, mode.status)
-    tuning = _Tuning(Transport.linear(mode.position, mode.spread), jnp.asarray(odds))
-    return _Round(draws, tuning, jnp.broadcast_to(mode.position, like[:, 0].shape), zero, mode.status != Status.OK)
-
-
-@compiled
-def _review(before: _Round, segments: Array, tallies: Array, infeasible: Array) -> _Round:
-    """Judge a round, whose first segment is its burn-in."""
-    chains, draws, size = before.draws.positions.shape
-    positions = segments.swapaxes(0, 1).reshape(chains, -1, size)[:, -draws:]
-    # Both diagnostics use ranks, so they hold for the parameters too.
-    (rhat, ess), tries = diagnose(positions), tallies.sum(axis=(0, 1))[0]
-    share, is_last = ess.min() / (chains * draws), before.number + 1 == len(_THINNING)
-    mixed = (rhat.max() < MOST_RHAT) & (share >= jnp.where(before.number + 3 >= len(_THINNING), _LEAST, _WANTED))
-    status, thinning = first_failure((~mixed, Status.NOT_MIXED)), jnp.asarray(_THINNING, jnp.int32)[before.number]
-    result = Draws(positions, rhat, ess, infeasible.sum() / tries.sum(), thinning, status)
-    escaped = ~(jnp.abs(positions).max() < 1e100)
-    return _Round(result, before.tuning, positions[:, -1], before.number + 1, mixed | is_last | escaped)
-
-
-@compiled
-def _retune(tuning: _Tuning, positions: Array, tallies: Array) -> _Tuning:
-    """Refit the map, and favour the step sizes that moved farthest. Longer ones keep a share, as the map improves."""
+def _odds(tallies: Array) -> Array:
+    """Favour the step sizes that moved farthest. Longer ones keep a share, as the map improves."""
     tries, accepted = tallies.sum(axis=(0, 1))
     merits = (_STEP_SIZES**2 * accepted / (tries + 1)) ** 2 + 1e-30
     merits = merits / merits.sum()
-    longer = jnp.cumsum(merits[::-1])[::-1]
-    odds = 0.65 * merits + 0.3 * longer / longer.sum() + 0.05 / len(_STEP_SIZES)
-    return _Tuning(tuning.transport.refit(positions), odds)
+    longer = merits[::-1].cumsum()[::-1]
+    return 0.65 * merits + 0.3 * longer / longer.sum() + 0.05 / len(_STEP_SIZES)
 
 
 def run_chains(target: Target, mode: Mode, key: Array, chains: int, draws: int) -> Draws:
-    """Sample until a round's draws have mixed, or the rounds run out."""
-    reads, count = (target, mode, key), 1 + -(-draws // SEGMENT)
+    """Sample until a round's draws have mixed, or the rounds run out. A round's first segment is its burn-in."""
+    reads = target, mode, key
     traced = is_traced(reads)
+    xp = namespace(reads)
+    count = 1 + -(-draws // SEGMENT)
 
     def advance(before: _Round) -> _Round:
-        thinning = (jnp.asarray(_THINNING) if traced else _THINNING)[before.number]
+        thinning = xp.asarray(_THINNING)[before.number]
         bar.reset()
-        bar.set_description("" if traced else f"round {int(before.number) + 1}", refresh=False)
+        bar.set_description("" if traced else f"round {before.number + 1}", refresh=False)
 
         def extend(last: Any, index: Any) -> tuple[Any, Any]:
-            number = before.number * count + index if traced else np.int64(int(before.number) * count + index)
-            shared = target, before.tuning, key, number, thinning
+            # The first numbers went to the independent proposals.
+            shared = target, before.tuning, key, (before.number + 1) * count + index + len(_THINNING), thinning
             results = map_lanes(_segment, shared, (np.arange(chains), last), target.lane_bytes)
             bar.update(chains * SEGMENT)
-            return (results[0] if traced else np.asarray(results[0]))[:, -1], results
+            return xp.asarray(results[0])[:, -1], results
 
-        _, (segments, tallies, infeasible) = collect(extend, before.last, count, reads)
-        after = _review(before, segments, tallies, infeasible)
-        if not traced and after.finished:
-            return after
-        return after._replace(tuning=_retune(before.tuning, after.draws.positions, tallies))
+        last = xp.where(before.number == 0, xp.asarray(mode.position), before.draws.positions[:, -1])
+        _, (segments, tallies, infeasible) = collect(extend, last, count, reads)
+        positions = segments.swapaxes(0, 1).reshape(chains, count * SEGMENT, -1)[:, -draws:]
+        left = len(_THINNING) - 1 - before.number
+        infeasible = infeasible.sum() / tallies[:, :, 0].sum()
+        found = judged(positions, infeasible, thinning, xp.where(left < 3, _LEAST, WANTED))
+        unfinished = (found.status != Status.OK) & (left > 0) & (abs(positions).max() < 1e100)
+        tuning = before.tuning
+        if traced or unfinished:
+            tuning = _Tuning(refit(tuning.transport, positions), _odds(tallies))
+        return _Round(found, tuning, before.number + 1, unfinished)
 
+    opening = independent_chains(target, mode, key, chains, draws)
+    odds = 0.6 / len(_STEP_SIZES) + 0.4 * (_STEP_SIZES == 1)
+    unmixed = xp.asarray(opening.draws.status) == Status.NOT_MIXED
+    first = _Round(opening.draws, _Tuning(opening.transport, odds), np.int64(0), unmixed)
     with progress_bar(chains * count * SEGMENT, "draw", hidden=traced) as bar:
-        first = _begin(mode, np.zeros((chains, draws, len(mode.position))))
-        return repeat(lambda state: ~state.finished, advance, first, reads).draws
+        return repeat(lambda state: state.unfinished, advance, first, reads).draws

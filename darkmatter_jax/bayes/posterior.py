@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from darkmatter_jax.bayes.mcmc import MOST_RHAT, SEGMENT, Draws, run_chains
+from darkmatter_jax.bayes.diagnostics import MOST_RHAT, Draws
+from darkmatter_jax.bayes.mcmc import SEGMENT, run_chains
 from darkmatter_jax.bayes.mode import Mode, find_mode
+from darkmatter_jax.bayes.outcomes import Outcomes, trace_outcomes
 from darkmatter_jax.bayes.priors import Jeffreys, LogPrior, trace_prior
 from darkmatter_jax.bayes.quadrature import integrate
 from darkmatter_jax.bayes.result import Posterior
@@ -29,9 +31,10 @@ from darkmatter_jax.inputs.checks import (
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.parameters import Bounds, Params
 from darkmatter_jax.moments.binding import require_finite_moments
-from darkmatter_jax.moments.model import Moments
+from darkmatter_jax.moments.model import Model, Moments
 from darkmatter_jax.moments.problem import Problem, pose, require_rows_of
 from darkmatter_jax.moments.rows import Rows
+from darkmatter_jax.report import number
 from darkmatter_jax.runtime.compilation import compiled_with_static
 from darkmatter_jax.runtime.loops import without_derivative
 from darkmatter_jax.runtime.tracing import arguments_read
@@ -49,6 +52,20 @@ def pose_rows(
         len(problem.signature.free) > 0, "Every parameter is fixed, so there is nothing to estimate. See dm.s_test."
     )
     return require_rows_of(problem, "A likelihood"), sample
+
+
+def likelihood_of(
+    moments: Moments, likelihood: str, outcomes: Outcomes | None, *, restrictions: bool = True
+) -> tuple[Moments, LogDensity | None]:
+    """The function to pose, and the log-density of a row if the likelihood is exact."""
+    require_choice("likelihood", likelihood, ("tilted", "exact"))
+    if likelihood == "tilted":
+        require(outcomes is None, '`outcomes` is for likelihood="exact" only. Drop it, or give that.')
+        return moments, None
+    if not isinstance(moments, Model):
+        return as_moments(moments), one_per_row(moments)
+    parts = [one_per_row(part) for part in (moments.baseline, moments.restrictions)[: 1 + restrictions]]
+    return moments, lambda params, data: sum(part(params, data) for part in parts)
 
 
 def _require_proper(target: Target) -> None:
@@ -80,7 +97,7 @@ def prepare(
         return target, mode
 
     require(
-        mode.status != Status.INVALID_INPUT,
+        int(mode.status) != Status.INVALID_INPUT,
         "The prior excludes the start: `log_prior` is -inf or NaN there. Start inside it.",
     )
     require(
@@ -99,17 +116,20 @@ def prepare(
     )
 
 
-@compiled_with_static(2)
-def _assemble(target: Target, draws: Draws, note: str) -> Posterior:
-    positions = nan_unless(draws.status == Status.OK, draws.positions)
+@compiled_with_static(3)
+def _assemble(target: Target, mode: Mode, draws: Draws, note: str) -> Posterior:
+    misses = (mode.status == Status.OK) & mode.missed(draws.positions).any()
+    status = jnp.where(misses, jnp.int32(Status.SEVERAL_MODES), draws.status)
+    positions = nan_unless(status == Status.OK, draws.positions)
     return Posterior(
         flat_draws=target.bounded(positions)[0],
-        status=draws.status,
+        status=status,
         signature=target.signature,
         note=note,
         infeasible=draws.infeasible,
         thinning=draws.thinning,
         rows=jnp.asarray(target.rows),
+        flat_mode=mode.point,
         flat_rhat=draws.rhat,
         flat_ess=draws.ess,
         positions=positions,
@@ -128,6 +148,20 @@ def _explain_mixing(result: Posterior) -> str:
     return f"{found} It may be improper, weakly identified or have several modes. Give `bounds` or a proper prior."
 
 
+def _explain_modes(target: Target, mode: Mode, draws: Draws) -> str:
+    def describe(point: Array) -> str:
+        pairs = zip(target.signature.free_names, point, strict=True)
+        return ", ".join(f"{name} = {number(value)}" for name, value in pairs)
+
+    shares = np.asarray(mode.missed(draws.positions))
+    other = target.bounded(mode.peaks.position[shares.argmax()])[0]
+    return (
+        f"The posterior has several modes. The start leads to {describe(mode.point)}, but about {shares.max():.0%} of "
+        f"the mass lies near {describe(other)}. If that holds nearly all and is plausible, start there. Otherwise keep "
+        "one mode with `bounds` or a prior."
+    )
+
+
 def draw(target: Target, mode: Mode, key: Array, chains: Any, draws: Any) -> Posterior:
     """Sample a prepared posterior. In a direct call, raise if that fails."""
     size = len(target.signature.free)
@@ -139,9 +173,10 @@ def draw(target: Target, mode: Mode, key: Array, chains: Any, draws: Any) -> Pos
     found = (integrate if size == 1 else run_chains)(target, mode, require_key(key), chains, draws)
     prior = "Jeffreys'" if target.jeffreys else "flat" if target.prior is None else "given"
     note = f"Likelihood: {'exact' if target.exact else 'limited-information'}. Prior: {prior}."
-    result = dataclasses.replace(_assemble(target, found, note), target=target)
+    result = dataclasses.replace(_assemble(target, mode, found, note), target=target)
     if has_failed(result):
-        raise EstimationError(_explain_mixing(result), result)
+        several = int(result.status) == Status.SEVERAL_MODES
+        raise EstimationError(_explain_modes(target, mode, found) if several else _explain_mixing(result), result)
     return result
 
 
@@ -157,29 +192,43 @@ def posterior(
     fixed: Any = None,
     lags: Lags | None = None,
     likelihood: str = "tilted",
+    outcomes: Outcomes | None = None,
     restrictions: bool = True,
     chains: int = 8,
     draws: int = 1000,
 ) -> Posterior:
-    """Sample prior × limited-information likelihood, around the mode that the start leads to. Nothing needs tuning.
+    """Sample prior × limited-information likelihood. Nothing needs tuning.
 
     ``start``, ``data``, ``bounds``, ``fixed`` and ``lags`` are as for ``gel``.
 
     Args:
-        moments: A moment function or a ``Model``; or a log-density as for ``mle``, if the likelihood is exact.
+        moments: A moment function or a ``Model``; or, if the likelihood is exact, a log-density as for ``mle`` or
+            a ``Model`` of two: that of the fundamentals, and that of the prices given them.
         key: A JAX random key.
         log_prior: A JAX function of the parameters, or ``Jeffreys()``. The default is flat within the bounds.
         likelihood: ``"tilted"`` or ``"exact"``.
+        outcomes: For an exact likelihood, as for ``Jeffreys``. ``mutual_information`` draws further rows from them.
         restrictions: False for the posterior of a model's baseline alone.
         chains: How many chains to run.
         draws: How many draws to keep from each.
 
+    Returns:
+        The draws, with their means, credible intervals and diagnostics.
+
     Raises:
-        EstimationError: In a direct call, if no parameter is feasible or the chains do not mix.
+        EstimationError: In a direct call, if no parameter is feasible, the chains do not mix, or they miss a mode.
+
+    Example:
+        >>> flips = 1.0 * (np.arange(40) < 9)
+        >>> found = dm.posterior(lambda p, x: x - p, 0.5, flips, key=jax.random.key(0), bounds=[(0, 1)], lags=0)
+        >>> round(float(found.mean), 2)
+        0.24
     """
-    require_choice("likelihood", likelihood, ("tilted", "exact"))
     require_key(key)
-    density = one_per_row(moments) if likelihood == "exact" else None
-    function = moments if density is None else as_moments(moments)
-    posed = pose_rows(function, start, data, bounds, fixed, restrictions=require_flag("restrictions", restrictions))
-    return draw(*prepare(*posed, log_prior, lags_for(lags, start), density), key, chains, draws)
+    require_flag("restrictions", restrictions)
+    function, density = likelihood_of(moments, likelihood, outcomes, restrictions=restrictions)
+    posed = pose_rows(function, start, data, bounds, fixed, restrictions=restrictions)
+    target, mode = prepare(*posed, log_prior, lags_for(lags, start), density)
+    outcomes = log_prior.outcomes if outcomes is None and isinstance(log_prior, Jeffreys) else outcomes
+    program = trace_outcomes(outcomes, density, target.signature.layout) if outcomes and density else None
+    return dataclasses.replace(draw(target, mode, key, chains, draws), outcomes=program)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from darkmatter_jax.bayes.outcomes import Outcomes
 from darkmatter_jax.estimators.mle import LogDensity, score
 from darkmatter_jax.inputs.checks import listing, require
 from darkmatter_jax.inputs.parameters import Params
@@ -27,7 +28,7 @@ class Jeffreys(NamedTuple):
             period at those parameters, laid out like data, and their probabilities.
     """
 
-    outcomes: Callable[[Params], tuple[Any, Any]] | None = None
+    outcomes: Outcomes | None = None
 
 
 LogPrior = Callable[[Params], Any] | Jeffreys | None
@@ -39,7 +40,7 @@ def half_log_determinant(design: Array) -> Array:
     return jnp.log(jnp.abs(jnp.diag(gram_root(design)[0]))).sum()
 
 
-def _exact_jeffreys(outcomes: Any, log_density: LogDensity, names: tuple[str, ...]) -> Callable[[Params], Array]:
+def _exact_jeffreys(outcomes: Outcomes, log_density: LogDensity, names: tuple[str, ...]) -> Callable[[Params], Array]:
     def log_prior(params: Params) -> Array:
         nodes, weights = outcomes(params)
         scores = jnp.stack(list(score(log_density, names)(params, nodes).values()), axis=1)
@@ -60,7 +61,8 @@ def trace_prior(log_prior: LogPrior, problem: Problem[Rows], log_density: LogDen
             "An exact likelihood's information is an expectation, so it needs dm.Jeffreys(outcomes). Moments take "
             "dm.Jeffreys() alone.",
         )
-        log_prior = None if log_density is None else _exact_jeffreys(log_prior.outcomes, log_density, names)
+        outcomes = log_prior.outcomes
+        log_prior = _exact_jeffreys(outcomes, log_density, names) if outcomes and log_density else None
     if log_prior is None:
         return None
     if not callable(log_prior):

@@ -13,6 +13,7 @@ from darkmatter_jax.inputs.checks import require_level
 from darkmatter_jax.inputs.parameters import Params
 from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.report import Printable, Report, Table, failure, number
+from darkmatter_jax.runtime.tracing import Program
 from darkmatter_jax.status import Status
 
 
@@ -86,10 +87,12 @@ class Posterior(Drawn):
     infeasible: Array
     thinning: Array
     rows: Array
+    flat_mode: Array
     flat_rhat: Array
     flat_ess: Array
     positions: Any
     target: Target | None
+    outcomes: Program | None = None
 
     @property
     def rhat(self) -> Params:
@@ -119,4 +122,15 @@ class Posterior(Drawn):
         notes = f"{chains} chains of {draws:,} draws, {method}. Rows: {int(self.rows):,}"
         if dropped := self.signature.rows - int(self.rows):
             notes += f", after a filter of order {dropped}"
-        return Report("Posterior", [self._table(more), f"{notes}. {self.note}"])
+        return Report("Posterior", [self._table(more), *self.cautions(), f"{notes}. {self.note}"])
+
+    def cautions(self) -> list[str]:
+        """A sentence if the mass lies away from the mode that the start leads to, as under weak identification."""
+        low, high = np.quantile(self.flat_draws, [0.005, 0.995], axis=(0, 1))
+        modes = zip(self.names, np.asarray(self.flat_mode), low, high, strict=True)
+        if not (far := [f"{name} = {number(mode)}" for name, mode, low, high in modes if not low <= mode <= high]):
+            return []
+        return [
+            f"The draws lie AWAY from the mode at {', '.join(far)}. Unless a prior cuts the posterior off there, the "
+            "likelihood hardly falls off and the prior decides the answer. Give `bounds` or a prior that you believe."
+        ]

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from darkmatter_jax.numerics.linalg import gram_root, product, whitener
+from darkmatter_jax.numerics.linalg import gram_root, whitener
+from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks
 
 # A coefficient is kept if it is this many standard errors from zero.
 _SIGNIFICANT = 4.0
@@ -63,6 +64,17 @@ class Transport(NamedTuple):
         standard = lax.fori_loop(0, len(reference), fill, jnp.zeros_like(reference))
         return self.centre + self.spread @ standard, self._log_scales(standard).sum()
 
+    def forward_all(self, references: Array) -> tuple[Array, Array]:
+        """The same for each row of a matrix. The first map is linear, and often the only one."""
+
+        def linear() -> tuple[Array, Array]:
+            return self.centre + references @ self.spread.T, jnp.zeros(len(references))
+
+        def curved() -> tuple[Array, Array]:
+            return map_in_chunks(self.forward, references, chunk_size(self.bends[0].nbytes))
+
+        return lax.cond(self.bends.any() | self.widths.any(), curved, linear)
+
     def backward(self, position: Array) -> Array:
         """The reference point of a position."""
         standard = self.white @ (position - self.centre)
@@ -78,7 +90,7 @@ class Transport(NamedTuple):
         new = Transport.linear(
             centre, jnp.concatenate([(flat - centre).T / np.sqrt(count), 1e-3 * self.spread], axis=1)
         )
-        standard = product(flat - centre, new.white.T)
+        standard = (flat - centre) @ new.white.T
         terms = jax.vmap(_terms)(standard)
         white = whitener(terms.T @ terms / count + 1e-9 * jnp.eye(terms.shape[1]))
         orthonormal = terms @ white.T

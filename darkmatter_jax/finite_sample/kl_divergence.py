@@ -9,16 +9,17 @@ For a curved feature the lines take many directions. Each then counts most where
 weights that sum to 1 over the directions.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from darkmatter_jax.bayes.result import Posterior
-from darkmatter_jax.bayes.target import Target
+from darkmatter_jax.bayes.target import Target, evaluate
 from darkmatter_jax.finite_sample.marginal import (
     CELL_MASSES,
     NO_DENSITY,
@@ -37,8 +38,9 @@ from darkmatter_jax.finite_sample.marginal import (
 from darkmatter_jax.inputs.checks import require, suggests_keywords
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.moments.functions import Function
+from darkmatter_jax.numerics.bisection import bisect
 from darkmatter_jax.numerics.linalg import gram_root, gram_spectrum
-from darkmatter_jax.runtime.batching import map_lanes
+from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
 from darkmatter_jax.runtime.loops import repeat
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed, nan_unless
@@ -50,6 +52,12 @@ _LATTICE = _SPACING * np.arange(-16, 16)
 _MIDDLE, _ON_THE_WAY, _MOST_PASSES = len(CELL_MASSES) // 2, np.array([0.2, 0.45, 0.7]), 6
 _SCAN = np.sinh(np.linspace(-6.5, 6.5, 128))
 _SQUARENESS = 8
+# Only two crossings of a level are counted, so a third within this many standard deviations must be rare.
+_BULK = 3.0
+_MOST_THIRD_CROSSINGS = 0.02
+
+_Frame = tuple[Array, Array]
+"""The centre and the spread of the baseline's draws."""
 
 
 class Divergence(NamedTuple):
@@ -75,7 +83,8 @@ class _Survey(NamedTuple):
     on_lines: Array  # the feature's log density on each line, at each node
     effective: Array  # how many lines share the mass at the middle node
     passes: Array
-    finished: Array
+    unfinished: Array
+    oscillates: Array
 
 
 class _Lines(NamedTuple):
@@ -91,7 +100,7 @@ class _Lines(NamedTuple):
 
 
 @compiled
-def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Survey, _Lines, tuple[Array, Array], Array]:
+def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Survey, _Lines, _Frame, Array]:
     """Aim along the feature's gradients. The levels are three on the way to the full posterior, then its nodes."""
     size, (centre, spread) = positions.shape[-1], normal_approximation(positions)
     count = 2 if size == 1 else min(positions.shape[1] // _DRAWS_PER_LINE, _MOST_LINES_PER_CHAIN)
@@ -106,13 +115,35 @@ def _begin(positions: Array, full: Marginal, baseline: Marginal) -> tuple[_Surve
     lines = _Lines((chosen - centre) @ gram_root(spread.T)[1], along + 1e-12, across)
     here, there = baseline.nodes[0, _MIDDLE], full.nodes[0, _MIDDLE]
     levels = jnp.concatenate([here + _ON_THE_WAY * (there - here), full.nodes[0]])
-    survey = _Survey(unit, jnp.zeros((len(chosen), len(CELL_MASSES))), jnp.zeros(()), jnp.int32(0), jnp.array(False))
+    survey = _Survey(
+        unit, jnp.zeros((len(chosen), len(CELL_MASSES))), jnp.zeros(()), jnp.int32(0), jnp.array(True), jnp.array(False)
+    )
     return survey, lines, (centre, spread), levels
 
 
+class _Stations(NamedTuple):
+    """Where the posterior is needed on one line: at two crossings of each level, and then on a lattice."""
+
+    positions: Array
+    log_shares: Array  # of each crossing in the feature's density, or −∞ if there is no such crossing
+    crossings: Array  # in standard deviations
+    has_third: Array  # for each level
+
+
+def _on_line(stations: _Stations, heights: Array) -> tuple[Array, Array]:
+    """At each level, the feature's log density on one line, and the mean of the points where the line crosses it."""
+    crossed, lattice = jnp.split(heights, [stations.log_shares.size])
+    densities = crossed.reshape(stations.log_shares.shape) + stations.log_shares
+    total = jax.nn.logsumexp(lattice) + np.log(_SPACING)
+    weights = jnp.nan_to_num(jax.nn.softmax(densities, axis=0), nan=0.5)
+    log_densities = jnp.where(total > -jnp.inf, jax.nn.logsumexp(densities, axis=0) - total, -jnp.inf)
+    return log_densities, jnp.sum(weights[..., None] * stations.crossings, axis=0)
+
+
 @compiled
-def _review(before: _Survey, on_lines: Array, crossings: Array) -> _Survey:
+def _review(before: _Survey, stations: _Stations, heights: Array) -> _Survey:
     """If few lines hold the mass, aim the next ones at the farthest level where that mass can be located."""
+    on_lines, crossings = jax.vmap(_on_line)(stations, heights)
     watched = np.append(np.arange(len(_ON_THE_WAY)), len(_ON_THE_WAY) + _MIDDLE)
     weights = jnp.nan_to_num(jax.nn.softmax(on_lines[:, watched], axis=0))
     effective = jnp.where(weights.any(axis=0), 1 / jnp.sum(weights**2, axis=0), 0)
@@ -121,22 +152,19 @@ def _review(before: _Survey, on_lines: Array, crossings: Array) -> _Survey:
     finished = (effective[-1] > len(on_lines) / 3) | (before.passes + 1 >= _MOST_PASSES) | (aim @ aim < 1)
     best = jnp.where(effective[-1] >= before.effective, on_lines[:, len(_ON_THE_WAY) :], before.on_lines)
     unit = aim * jnp.where(aim @ before.unit < 0, -1, 1) / jnp.linalg.norm(aim)
-    return _Survey(unit, best, jnp.maximum(effective[-1], before.effective), before.passes + 1, finished)
+    thirds = stations.has_third[:, len(_ON_THE_WAY) :].mean(axis=0) @ CELL_MASSES
+    oscillates = before.oscillates | (thirds > _MOST_THIRD_CROSSINGS)
+    return _Survey(unit, best, jnp.maximum(effective[-1], before.effective), before.passes + 1, ~finished, oscillates)
 
 
 def _bisect(function: Callable[[Array], Array], left: Array, right: Array) -> Array:
     """Where a function of many points at once changes its sign."""
-    sign = function(left) <= 0
-
-    def halve(step: Array, left_end: Array) -> Array:
-        middle = left_end + (right - left) * 0.5 ** (step + 1)
-        return jnp.where((function(middle) <= 0) == sign, middle, left_end)
-
-    return lax.fori_loop(0, 24, halve, left)
+    sign = jnp.where(function(left) <= 0, 1, -1)
+    return bisect(lambda at: sign * function(at), left, right, rounds=24)
 
 
-def _crossings(along: Callable[[Array], Array], levels: Array) -> tuple[Array, Array]:
-    """The two distances nearest to zero at which a function meets each level, and which of them exist."""
+def _crossings(along: Callable[[Array], Array], levels: Array) -> tuple[Array, Array, Array]:
+    """The two distances nearest to zero at which a function meets each level, which exist, and if a third is near."""
     scan, values = jnp.asarray(_SCAN), jax.vmap(along)(jnp.asarray(_SCAN))
     # Levels close to an extreme are crossed twice within one cell, unless the extreme is a node.
     turns = jnp.clip(jnp.stack([jnp.nanargmin(values), jnp.nanargmax(values)]), 1, len(scan) - 2)
@@ -149,12 +177,19 @@ def _crossings(along: Callable[[Array], Array], levels: Array) -> tuple[Array, A
     second = jnp.argmax(jnp.where(np.arange(len(scan) - 1) == first[:, None], -jnp.inf, nearness), axis=1)
     cells, found = jnp.stack([first, second]), crosses.sum(axis=1) > np.arange(2)[:, None]
     distances = _bisect(lambda at: jax.vmap(jax.vmap(along))(at) - levels, scan[cells], scan[cells + 1])
-    return jnp.where(found, distances, 0), found
+    return jnp.where(found, distances, 0), found, jnp.sum(nearness > -_BULK, axis=1) > 2
 
 
-def _on_line(shared: tuple[Target, Function, Any, _Lines, Array, Array], index: Array) -> tuple[Array, Array]:
-    """At each level, the feature's log density on one line, and the mean of the points where the line crosses it."""
-    target, feature, (centre, spread), lines, unit, levels = shared
+def _stations_on(
+    target: Target,
+    feature: Function,
+    frame: _Frame,
+    lines: _Lines,
+    unit: Array,
+    levels: Array,
+    index: Array,
+) -> _Stations:
+    centre, spread = frame
     directions, draw = lines.directions(unit), lines.draws[index]
     direction = directions[index]
     foot = draw - (draw @ direction) * direction
@@ -162,18 +197,23 @@ def _on_line(shared: tuple[Target, Function, Any, _Lines, Array, Array], index: 
     def value(standard: Array) -> Array:
         return feature_at(target, feature, centre + spread @ standard)
 
-    distances, found = _crossings(lambda distance: value(foot + distance * direction), levels)
+    distances, found, has_third = _crossings(lambda distance: value(foot + distance * direction), levels)
     nodes = foot + jnp.concatenate([distances.ravel(), _LATTICE + (draw @ direction) % _SPACING])[:, None] * direction
-    heights, lattice = jnp.split(target.log_densities(centre + nodes @ spread.T), [distances.size])
     gradients = jax.vmap(jax.grad(value))(nodes[: distances.size])
     lengths = jnp.linalg.norm(gradients, axis=1)
     cosines = jnp.abs(gradients @ directions.T) / lengths[:, None]
     shares = cosines[:, index] ** (_SQUARENESS - 1) / jnp.mean(cosines**_SQUARENESS, axis=1) / lengths
-    densities = jnp.where(found, (heights + jnp.log(shares)).reshape(found.shape), -jnp.inf)
-    total = jax.nn.logsumexp(lattice) + np.log(_SPACING)
-    middles = jnp.sum(jnp.nan_to_num(jax.nn.softmax(densities, axis=0)) * distances, axis=0)
-    log_densities = jnp.where(total > -jnp.inf, jax.nn.logsumexp(densities, axis=0) - total, -jnp.inf)
-    return log_densities, foot + middles[:, None] * direction
+    log_shares = jnp.where(found, jnp.log(shares).reshape(found.shape), -jnp.inf)
+    # A crossing that does not exist is not a number, so that no tilt is solved there.
+    exists = jnp.append(found, np.ones(len(_LATTICE), bool))[:, None]
+    positions = jnp.where(exists, centre + nodes @ spread.T, jnp.nan)
+    return _Stations(positions, log_shares, foot + distances[..., None] * direction, has_third)
+
+
+@compiled
+def _stations(target: Target, feature: Function, frame: _Frame, lines: _Lines, unit: Array, levels: Array) -> _Stations:
+    on_one = functools.partial(_stations_on, target, feature, frame, lines, unit, levels)
+    return map_in_chunks(on_one, jnp.arange(len(lines.draws)), chunk_size(8 * len(levels) * len(_SCAN)))
 
 
 @compiled_with_static(3)
@@ -184,7 +224,7 @@ def _combine(full: Marginal, baseline: Marginal, survey: _Survey, chains: int) -
     # Leaving out a chain of the full posterior moves the nodes a little.
     moved = log_density[0] + jnp.gradient(log_density[0]) / jnp.gradient(full.nodes[0]) * (full.nodes - full.nodes[0])  # pyright: ignore
     status = first_failure(
-        (~(full.has_density & baseline.has_density), Status.INVALID_FEATURE),
+        (~(full.has_density & baseline.has_density) | survey.oscillates, Status.INVALID_FEATURE),
         (~jnp.isfinite(log_density).all() | (survey.effective < len(on_lines) / 24), Status.DISJOINT),
     )
     return Divergence(-full.entropy - moved @ CELL_MASSES, -full.entropy[0] - log_density @ CELL_MASSES, status)
@@ -195,10 +235,10 @@ def divergence(full: Marginal, baseline: Marginal, target: Target, feature: Func
     first, lines, frame, levels = _begin(positions, full, baseline)
 
     def advance(before: _Survey) -> _Survey:
-        shared = target, feature, frame, lines, before.unit, levels
-        return _review(before, *map_lanes(_on_line, shared, np.arange(len(lines.draws)), target.lane_bytes))
+        stations = _stations(target, feature, frame, lines, before.unit, levels)
+        return _review(before, stations, evaluate(target, stations.positions).log_density)
 
-    survey = repeat(lambda survey: ~survey.finished, advance, first, (target, feature))
+    survey = repeat(lambda survey: survey.unfinished, advance, first, (target, feature))
     return _combine(full, baseline, survey, len(positions))
 
 

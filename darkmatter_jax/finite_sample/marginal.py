@@ -24,6 +24,7 @@ from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.numerics.linalg import gram_root
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.namespace import namespace
 from darkmatter_jax.status import Status, first_failure, is_traced
 
 # The feature is taken to be piecewise linear in its normal score between these knots. That is exact for a normal
@@ -31,13 +32,14 @@ from darkmatter_jax.status import Status, first_failure, is_traced
 _KNOTS = np.linspace(-2.4, 2.4, 17)
 _EDGES = np.concatenate([[-np.inf], _KNOTS, [np.inf]])
 _normal_cdf = np.vectorize(NormalDist().cdf)  # SciPy's would add a tenth of a second to every import
+_normal_quantile = np.vectorize(NormalDist().inv_cdf)
 CELL_MASSES = np.diff(_normal_cdf(_EDGES))
 _CELL_SCORES = -np.diff(np.exp(-(_EDGES**2) / 2)) / np.sqrt(2 * np.pi) / CELL_MASSES
 _DEEPEST_VALLEY = 0.8
 
 NO_DENSITY = (
     "The feature's posterior has no density with one peak: it is constant or not finite over part of the posterior, or "
-    "it has several modes. Make it a continuous function of the free parameters, or keep one mode with `bounds`."
+    "it oscillates or has several modes. Make it a smooth function of the parameters, or keep one mode with `bounds`."
 )
 
 
@@ -107,7 +109,8 @@ def _extended(inner: Array) -> Array:
 
 
 @compiled
-def _marginal(values: Array, gradients: Array) -> Marginal:
+def _ranked(values: Array) -> tuple[Array, Array, Array, Array]:
+    """The scores, nodes and entropy of a ``Marginal``, and whether the values have a density with one peak."""
     chains, draws = values.shape
     order = jnp.argsort(values.ravel())
     ordered, included = values.ravel()[order], jnp.asarray(inclusion(chains))[:, order // draws]
@@ -122,15 +125,12 @@ def _marginal(values: Array, gradients: Array) -> Marginal:
     knots, nodes = jnp.split(jax.vmap(quantiles)(counts), [len(_KNOTS)], axis=1)
     log_slopes = _extended(jnp.log(jnp.diff(knots) / np.diff(_KNOTS)))
     entropy = log_slopes @ CELL_MASSES + np.log(2 * np.pi * np.e) / 2
-    scores = (
-        jnp.zeros(values.size).at[order].set(jax.scipy.special.ndtri((jnp.arange(values.size) + 0.5) / values.size))
-    )
+    scores = jnp.zeros(values.size).at[order].set(_normal_quantile((np.arange(values.size) + 0.5) / values.size))
     distinct = jnp.all(jnp.diff(knots) > 1e-14 * jnp.abs(knots[:, 1:]))
     # The knots cannot follow a deep valley. The outer cells hold too few draws to judge by.
     heights = np.log(CELL_MASSES[3:-3]) - jnp.log(jnp.diff(knots[0]))[2:-2]
     one_peak = jnp.max(jnp.minimum(lax.cummax(heights), lax.cummax(heights, reverse=True)) - heights) < _DEEPEST_VALLEY
-    has_density = distinct & one_peak & jnp.isfinite(values).all() & jnp.isfinite(gradients).all() & gradients.any()
-    return Marginal(scores.reshape(values.shape), gradients, nodes, entropy, has_density)
+    return scores.reshape(values.shape), nodes, entropy, distinct & one_peak & jnp.isfinite(values).all()
 
 
 def feature_at(target: Target, feature: Function, position: Array) -> Array:
@@ -145,21 +145,28 @@ def _values(target: Target, feature: Function, positions: Array) -> tuple[Array,
 
 def marginal(target: Target, feature: Function, positions: Array) -> Marginal:
     """The feature's distribution over these draws."""
-    return _marginal(*_values(target, feature, positions))
+    values, gradients = _values(target, feature, positions)
+    scores, nodes, entropy, is_regular = _ranked(values)
+    xp = namespace(gradients)
+    has_slope = xp.isfinite(xp.asarray(gradients)).all() & xp.asarray(gradients).any()
+    return Marginal(scores, gradients, nodes, entropy, xp.asarray(is_regular) & has_slope)
 
 
 @compiled
-def _jumping(rows: Rows, point: Array) -> Array:
-    return rows.near(point).smoothed
+def _jumping(rows: Rows, draws: Array) -> tuple[Array, Array]:
+    smoothed = rows.near(draws[0, 0]).smoothed
+    return smoothed, first_failure((smoothed.any(), Status.JUMPS))
 
 
 def require_continuous(target: Target, draws: Array) -> Array:
     """The status of moments whose derivative is to stand for their change. A direct call raises if it cannot."""
     rows = target.problem.source
-    smoothed = _jumping(rows, draws[0, 0])
-    if not is_traced(smoothed) and np.any(smoothed):
+    if not rows.may_jump:
+        return np.int32(Status.OK)  # pyright: ignore[reportReturnType]
+    smoothed, status = _jumping(rows, draws)
+    if not is_traced(smoothed) and np.asarray(smoothed).any():
         raise ValueError(explain_jumps(smoothed, rows.signature))
-    return first_failure((smoothed.any(), Status.JUMPS))
+    return status
 
 
 def trace_scalar(feature: Feature, signature: Signature) -> Function:

@@ -2,10 +2,10 @@
 
 M(m) is the feature's entropy now, less its mean entropy after the new rows. Two estimates of that meet:
 
-* Reweighting. New rows are counts c over the tilted sample at one draw, and they reweight every draw θ by
+* Reweighting. New rows are counts c over the predictive rows at one draw, and they reweight every draw θ by
   exp(c · ln w(θ)). This is right for any shape, but once m is large too few draws keep any weight.
 * Laplace. After many rows the posterior is normal around the draw that made them, with the Fisher information
-  of the tilted sample there. Its error falls like 1/(n + m).
+  of those rows there. Its error falls like 1/(n + m).
 
 So M is Laplace's value, plus the difference between the two where reweighting works, interpolated in 1/(n + m).
 """
@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from darkmatter_jax.bayes.result import Posterior
-from darkmatter_jax.bayes.target import Target
+from darkmatter_jax.bayes.target import evaluate
 from darkmatter_jax.finite_sample.kl_divergence import explain
 from darkmatter_jax.finite_sample.marginal import (
     Marginal,
@@ -34,12 +34,15 @@ from darkmatter_jax.finite_sample.marginal import (
     target_of,
     trace_scalar,
 )
+from darkmatter_jax.finite_sample.predictive import Counts, Drawn, Predictive, predictive_of
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, require_key, suggests_keywords
 from darkmatter_jax.measure.feature import Feature
 from darkmatter_jax.numerics.linalg import symmetric_spectrum
+from darkmatter_jax.numerics.normals import normals
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
+from darkmatter_jax.runtime.namespace import namespace
 from darkmatter_jax.status import Status, first_failure, has_failed, nan_unless
 
 # Sizes at which to reweight, as multiples of the size that would double the posterior's precision.
@@ -82,21 +85,17 @@ class Curve(NamedTuple):
         return replicates[0] - jackknife(replicates)[0]
 
 
-def _tilted_at(shared: tuple[Target, Array], positions: Array) -> Array:
-    """The Fisher information of one row at each position, in units of the posterior's spread."""
-    target, spread = shared
-
-    def information(position: Array) -> Array:
-        log_weights, scores = target.problem.source.moments.derivatives(
-            lambda step: target.log_weights(target.bounded(position + spread @ step)[0]), jnp.zeros(len(position))
-        )
-        return (scores * target.weights(log_weights)) @ scores.T
-
-    return lax.map(information, positions)
+def _pooled(values: Array) -> Array:
+    """The chains end to end."""
+    return lax.collapse(values, 0, 2)
 
 
 @compiled
-def _laplace(information: Array, spread: Array, feature: Marginal) -> _Laplace:
+def _laplace(predictive: Predictive, drawn: Drawn, feature: Marginal) -> _Laplace:
+    spread = normal_approximation(drawn.position)[1]
+    chosen = jax.tree.map(lambda leaf: spaced(leaf, _LAPLACE_PER_CHAIN), drawn)
+    information = predictive.map(lambda one: predictive.information(one, spread), jax.tree.map(_pooled, chosen))
+    information = information.reshape(*chosen.position.shape, -1)
     usable = jnp.isfinite(information).all(axis=(-2, -1), keepdims=True)
     # Quadrature can put a stray draw just outside the hull.
     information = jnp.where(usable, information, jnp.nanmean(information, axis=(0, 1)))
@@ -121,23 +120,20 @@ def _poisson(means: Array, normals: Array) -> Array:
     return jnp.where(means < _MOST_BY_INVERSION, counts, means + jnp.sqrt(means) * normals + (normals**2 - 1) / 6)
 
 
-def _log_weights(target: Target, positions: Array) -> Array:
-    return target.map(lambda position: target.log_weights(target.bounded(position)[0]), positions)
+@compiled_with_static(4, 5)
+def _further_rows(
+    predictive: Predictive, drawn: Drawn, laplace: _Laplace, key: Array, rungs: int, per_chain: int
+) -> tuple[Drawn, Counts]:
+    """Some draws of each chain, and a further sample from each at every rung. The rungs share their random numbers."""
+    sources = jax.tree.map(lambda leaf: _pooled(spaced(leaf, per_chain)), drawn)
+    weights = predictive.map(predictive.probabilities, sources)
+    sizes = _RUNGS[:rungs] * laplace.doubling
+    return sources, _poisson(weights * sizes[:, None, None], normals(key, weights.shape))
 
 
-@compiled_with_static(4)
-def _further_rows(target: Target, positions: Array, sizes: Array | np.ndarray, key: Array, per_chain: int) -> Array:
-    """Counts of shape (sizes × chains × per_chain, rows). The sizes share their random numbers."""
-    weights = target.weights(
-        jnp.nan_to_num(_log_weights(target, spaced(positions, per_chain).reshape(-1, positions.shape[-1])))
-    )
-    counts = _poisson(weights * sizes[:, None, None], jax.random.normal(key, weights.shape))
-    return counts.reshape(-1, weights.shape[1])
-
-
-def _log_likelihoods(shared: tuple[Target, Array], positions: Array) -> Array:
-    target, counts = shared
-    return jnp.nan_to_num(_log_weights(target, positions) @ counts.T, nan=-jnp.inf)
+def _log_likelihoods(shared: tuple[Predictive, Drawn, Counts], block: Drawn) -> Array:
+    predictive, sources, counts = shared
+    return jnp.nan_to_num(predictive.log_likelihoods(sources, counts, block), nan=-jnp.inf)
 
 
 def _entropies(scores: Array, log_likelihoods: Array) -> tuple[Array, Array]:
@@ -183,39 +179,39 @@ def _curve(laplace: _Laplace, scores: Array, log_likelihoods: Array, count: int)
     return Curve(laplace, nearness[order], corrections[order])
 
 
-@compiled_with_static(1)
-def _arrange(positions: Array, block: int) -> tuple[Array, Array, Array]:
-    """The posterior's spread, the draws for Laplace's value, and all draws in blocks."""
-    flat = positions.reshape(-1, positions.shape[-1])
-    blocks = jnp.resize(flat, (-(-len(flat) // block), block, flat.shape[1]))
-    return normal_approximation(positions)[1], spaced(positions, _LAPLACE_PER_CHAIN), blocks
-
-
-@compiled
 def _stratified(positions: Array, feature: Marginal) -> tuple[Array, Marginal]:
     """A few evenly ranked draws of each chain. For one parameter they do as well as all, and save most of the tilts."""
-    (chains, draws), count = feature.scores.shape, min(feature.scores.shape[1], _LAPLACE_PER_CHAIN)
+    xp = namespace(positions, feature)
+    chains, draws = feature.scores.shape
+    count = min(draws, _LAPLACE_PER_CHAIN)
     strata = np.random.default_rng(0).permuted(np.tile(np.arange(count), (chains, 1)), axis=1)
     ranks = ((strata + (np.arange(chains)[:, None] + 0.5) / chains) * draws / count).astype(int)
     rows = np.arange(chains)[:, None]
-    kept = rows, jnp.argsort(positions[..., 0], axis=1)[rows, ranks]
-    return positions[kept], feature._replace(scores=feature.scores[kept], gradients=feature.gradients[kept])
+    kept = rows, xp.argsort(xp.asarray(positions)[..., 0], axis=1)[rows, ranks]
+    positions, scores, gradients = (xp.asarray(each)[kept] for each in (positions, feature.scores, feature.gradients))
+    return positions, feature._replace(scores=scores, gradients=gradients)
 
 
-def information_curve(target: Target, positions: Array, feature: Marginal, key: Array) -> Curve:
-    """M for every m, from a limited-information posterior's draws."""
+def information_curve(posterior: Posterior, feature: Marginal, key: Array) -> Curve:
+    """M for every m."""
+    predictive = predictive_of(posterior)
+    positions = posterior.positions
     if positions.shape[-1] == 1:
         positions, feature = _stratified(positions, feature)
-    (chains, draws, size), row_bytes = positions.shape, 8 * target.signature.rows
-    spread, chosen, blocks = _arrange(positions, int(np.clip(_MATRIX_BYTES // (8 * row_bytes), 1, 128)))
-    laplace = _laplace(map_lanes(_tilted_at, (target, spread), chosen, target.lane_bytes), spread, feature)
+    chains, draws, size = positions.shape
+    xp = namespace(positions, predictive)
+    drawn = Drawn(xp.asarray(positions), evaluate(predictive.target, positions).eta)
+    laplace = _laplace(predictive, drawn, feature)
 
-    count = max(int(np.sum((1 + _RUNGS) ** (size / 2) * _FEWEST_EFFECTIVE < chains * draws)), 1)
-    per_chain = int(np.clip(min(_MATRIX_BYTES // (row_bytes * count * chains), draws // 16), 1, _SAMPLES_PER_CHAIN))
-    counts = _further_rows(target, positions, _RUNGS[:count] * laplace.doubling, key, per_chain)
-    return _curve(
-        laplace, feature.scores, map_lanes(_log_likelihoods, (target, counts), blocks, target.lane_bytes), count
-    )
+    row_bytes = 8 * predictive.rows
+    rungs = max(int(np.sum((1 + _RUNGS) ** (size / 2) * _FEWEST_EFFECTIVE < chains * draws)), 1)
+    per_chain = int(np.clip(min(_MATRIX_BYTES // (row_bytes * rungs * chains), draws // 16), 1, _SAMPLES_PER_CHAIN))
+    samples = _further_rows(predictive, drawn, laplace, key, rungs, per_chain)
+    block = int(np.clip(_MATRIX_BYTES // (8 * row_bytes), 1, 128))
+    members = np.arange(-(-chains * draws // block) * block).reshape(-1, block) % (chains * draws)
+    blocks = jax.tree.map(lambda leaf: leaf[np.divmod(members, draws)], drawn)
+    log_likelihoods = map_lanes(_log_likelihoods, (predictive, *samples), blocks, predictive.target.lane_bytes)
+    return _curve(laplace, feature.scores, log_likelihoods, rungs)
 
 
 @compiled
@@ -242,22 +238,18 @@ def mutual_information(
     The result's ``limit`` is ½ ln((n + m)/n).
 
     Args:
-        posterior: A limited-information posterior.
+        posterior: A result of ``posterior``. One from an exact likelihood must have been given its ``outcomes``.
         m: A number of rows, or an array of them, which costs no more.
         key: A JAX random key.
         feature: A scalar function of the parameters. It can be left out if there is only one.
     """
     target, m = target_of(posterior, "posterior"), as_real(m, "`m`")
-    require(
-        not target.exact,
-        "Further rows are drawn from the tilted sample, so give a posterior of moments, such as dm.score.",
-    )
     require((m >= 0) & (m < np.inf), "`m` is a number of rows, so it must be finite and not negative.")
     require(feature is not None or len(posterior.names) == 1, "There are several parameters. Give a scalar `feature`.")
     function = trace_scalar(feature or linear_feature(target.signature, {posterior.names[0]: 1.0}), target.signature)
     statuses = posterior.status, require_continuous(target, posterior.flat_draws)
     found = marginal(target, function, posterior.positions)
-    curve = information_curve(target, posterior.positions, found, require_key(key))
+    curve = information_curve(posterior, found, require_key(key))
     result = _estimate(curve, m, posterior.rows, statuses, found.has_density)
     if has_failed(result):
         raise explain(result, result.status)

@@ -1,33 +1,57 @@
-"""A tuned random-walk sampler, and the divergence and mutual information of one parameter on a grid."""
+"""A sampler with independent proposals, and the divergence and mutual information of one parameter on a grid."""
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
 from scipy import special
 
+from darkmatter_jax.reference.tilting import tilt
 
-def random_walk(
-    log_density: Callable[[np.ndarray], float],
-    start: np.ndarray,
+_FREEDOM = 16
+_BATCH = 16
+
+
+def _log_likelihoods(g: np.ndarray) -> np.ndarray:
+    """For a batch of moment matrices, by full Newton steps. Any that those do not settle is tilted with safeguards."""
+    transposed = g.swapaxes(1, 2)
+    eta = np.zeros((len(g), g.shape[2], 1))
+    settled = np.zeros(len(g), bool)
+    with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+        for _ in range(12):
+            weights = np.exp(g @ eta)
+            gradient = transposed @ weights
+            step = np.linalg.solve(transposed @ (g * weights), gradient)
+            eta -= step
+            settled = (gradient * step).sum(axis=(1, 2)) < 1e-10 * weights.sum(axis=(1, 2))
+            if settled.all():
+                break
+    exponents = (g @ np.where(settled[:, None, None], eta, 0))[..., 0]
+    values = exponents.sum(axis=1) - g.shape[1] * np.log(np.exp(exponents).mean(axis=1))
+    for index in np.flatnonzero(~settled):
+        values[index] = tilt(g[index]).log_likelihood
+    return values
+
+
+def independent_draws(
+    moments: Callable[[np.ndarray], np.ndarray],
+    centre: np.ndarray,
     covariance: np.ndarray,
     rng: np.random.Generator,
-    chains: int = 4,
-    draws: int = 2000,
+    draws: int = 8000,
 ) -> np.ndarray:
-    """Metropolis draws of shape (chains, draws, parameters), with normal steps scaled by 2.38/√d.
+    """One Metropolis-Hastings chain under a flat prior, of shape (1, draws, parameters), from Student t proposals.
 
-    That scale is the best for a normal posterior with this ``covariance``. No draw is discarded.
+    ``moments`` maps a batch of parameter vectors to their (n, k) moment matrices. No draw is discarded.
     """
-    root, visited = np.linalg.cholesky(covariance) * 2.38 / np.sqrt(len(start)), np.empty((chains, draws, len(start)))
-    for chain in visited:
-        point, height = start, log_density(start)
-        steps, thresholds = rng.standard_normal(chain.shape) @ root.T, -rng.standard_exponential(draws)
-        for index in range(draws):
-            proposed = log_density(point + steps[index])
-            if proposed - height > thresholds[index]:
-                point, height = point + steps[index], proposed
-            chain[index] = point
-    return visited
+    shocks = rng.standard_normal((draws, len(centre))) / np.sqrt(rng.chisquare(_FREEDOM, (draws, 1)) / _FREEDOM)
+    points = centre + shocks @ np.linalg.cholesky(covariance).T
+    heights = np.concatenate([_log_likelihoods(moments(points[at : at + _BATCH])) for at in range(0, draws, _BATCH)])
+    log_weights = (heights + (_FREEDOM + len(centre)) / 2 * np.log1p((shocks**2).sum(axis=1) / _FREEDOM)).tolist()
+    kept = [int(np.argmax(np.isfinite(heights)))]
+    for index, allowance in enumerate(rng.standard_exponential(draws).tolist()):
+        kept.append(index if log_weights[index] + allowance > log_weights[kept[-1]] else kept[-1])
+    return points[kept[1:]][None]
 
 
 def kl_divergence(full: np.ndarray, baseline: np.ndarray) -> float:

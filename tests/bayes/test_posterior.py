@@ -10,6 +10,7 @@ from scipy import stats
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
+from darkmatter_jax.bayes.diagnostics import diagnose
 
 KEY, LEVELS, UNIT = jax.random.key(0), np.array([0.05, 0.5, 0.95]), {"m": (0, 1)}
 FLIPS = (np.arange(40) < 9) * 1.0
@@ -76,12 +77,64 @@ def test_chains_mix_on_a_thin_curved_ridge_without_tuning():
 
 
 def test_the_reference_sampler_agrees(rng):
-    def log_density(p):
-        return reference.log_likelihood(lambda p, x: (x - p)[:, None], p, FLIPS) if 0 < p[0] < 1 else -np.inf
-
-    assert_law(
-        reference.bayes.random_walk(log_density, np.array([0.2]), np.eye(1) * 0.004, rng, 1), stats.beta(10, 32), 0.06
+    draws = reference.bayes.independent_draws(
+        lambda points: FLIPS[:, None] - points[:, None], np.array([0.23]), np.eye(1) * 0.005, rng, 4000
     )
+    assert_law(draws, stats.beta(10, 32), 0.04)
+
+
+def test_diagnostics_match_arviz_with_ties_and_under_jit(rng):
+    import arviz
+
+    chains = np.stack([ar1(rng, 8 * 500, root) for root in (0.0, 0.9)], axis=-1).reshape(8, 500, 2).round(1)
+    chains[0, :, 1] += 1
+    rhat, ess = diagnose(chains)
+    data = arviz.convert_to_dataset(chains)
+    assert_allclose(rhat, arviz.rhat(data)["x"], rtol=1e-10)
+    assert_allclose(ess, np.minimum(*(arviz.ess(data, method=kind)["x"] for kind in ("bulk", "tail"))), rtol=0.03)
+    assert_allclose(jax.jit(diagnose)(chains), (rhat, ess), rtol=1e-9)
+
+
+def two_roots(loading, start):
+    """t is near 2 or -2, and the second moment favours 2 by about 1,600 × loading² log points."""
+    data = np.random.default_rng(0).normal(size=(200, 3))
+    data += np.array([4, 0, 0]) - data.mean(axis=0)
+
+    def moments(p, x):
+        return {"a": x[:, 0] - p["t"] ** 2, "b": x[:, 1] + loading * (2 - p["t"]), "c": x[:, 2] - p["s"]}
+
+    return dm.posterior(moments, {"t": start, "s": 0.0}, data, key=KEY, lags=0)
+
+
+@pytest.mark.parametrize(("loading", "start"), [(0.1, -1.0), (0.025, 1.0)])
+def test_another_mode_that_matters_is_named(loading, start):
+    with pytest.raises(dm.EstimationError, match=rf"several modes.*lies near t = {'-' * (start > 0)}2") as caught:
+        two_roots(loading, start)
+    assert caught.value.result.status == dm.Status.SEVERAL_MODES
+
+
+@pytest.mark.parametrize(("loading", "start"), [(0.1, 1.0), (0.0, -1.0)])
+def test_a_negligible_mode_and_a_mirror_image_are_left_out(loading, start):
+    result = two_roots(loading, start)
+    assert_allclose(result.mean["t"], 2 * start, atol=0.01)
+    assert np.min(result.flat_ess) > 5000
+
+
+@pytest.mark.slow
+def test_one_parameter_keeps_the_sign_of_its_start():
+    result = dm.posterior(lambda p, x: x - p**2, -1.0, FLIPS, key=KEY, lags=0)
+    assert_law(result.draws["params"] ** 2, stats.beta(9.5, 32), 0.003)
+    assert result.draws["params"].max() < 0
+
+
+@pytest.mark.slow
+def test_a_distant_mode_of_an_exact_likelihood_is_found():
+    def cauchy(p, x):
+        return -jnp.log1p(jnp.sum((x - p) ** 2, axis=1) / 0.01)
+
+    data = np.repeat([[0.0, 0.0], [9.0, -5.0]], [18, 22], axis=0) + 0.1 * np.random.default_rng(0).normal(size=(40, 2))
+    with pytest.raises(dm.EstimationError, match=r"100% of the mass lies near params\[0\] = [89]"):
+        dm.posterior(cauchy, np.zeros(2), data, key=KEY, likelihood="exact")
 
 
 def test_chains_that_do_not_mix_are_a_failure():
@@ -141,6 +194,19 @@ def test_approximate_computation_gives_the_conjugate_posterior():
     result = normal_mean(np.linspace(0, 2, 9))
     assert_law(result.draws["m"], stats.norm(0.9, 0.1**0.5), 0.04)
     assert "1,000 of 40,000" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("prior", "simulate", "words"),
+    [
+        (lambda key: 0.5, lambda key, m: m + jax.random.normal(key, (9,)), "`prior` does not depend on its key"),
+        (jax.random.normal, lambda key, m: m + np.arange(9), "`simulate` does not depend on its key"),
+        (jax.random.normal, lambda key, m: m + jax.random.normal(key) + np.random.default_rng().random(9), "generator"),
+    ],
+)
+def test_approximate_computation_refuses_randomness_that_is_not_the_keys(prior, simulate, words):
+    with pytest.raises(ValueError, match=words):
+        dm.abc_posterior(prior, simulate, jnp.mean, np.zeros(9), key=KEY)
 
 
 def test_approximate_computation_refuses_data_that_it_cannot_match():

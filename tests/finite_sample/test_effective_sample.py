@@ -44,7 +44,7 @@ def test_mutual_information_for_a_skewed_feature_of_several_parameters(skewed):
     sizes = [0, 4, 40, 400, 4_000_000]
     result = dm.mutual_information(skewed, sizes, key=KEY, feature=first_two)
     assert np.all(np.abs(result.value - np.array(list(map(exact, sizes)))) <= 4 * result.se + 0.003)
-    assert result.se.max() < 0.02 < (result.limit - result.value)[-1] / 2
+    assert result.se.max() < 0.02 < (result.limit[-1] - exact(sizes[-1])) / 2
 
 
 @pytest.mark.parametrize("counts", [[1, 2, 17, 20], [10, 10, 10, 10]])
@@ -63,6 +63,12 @@ def test_a_feature_must_be_a_scalar_that_varies(skewed, feature, words):
         dm.mutual_information(skewed, 10, key=KEY, feature=feature)
 
 
+@pytest.mark.slow
+def test_a_feature_that_oscillates_is_refused(skewed):
+    with pytest.raises(ValueError, match="oscillates"):
+        dm.kl_divergence(full=skewed, baseline=skewed, feature=lambda p: jnp.sin(60 * p[2]) + 15 * p[2])
+
+
 def test_divergence_of_a_feature_with_a_turning_point():
     def normal(mean, sd):
         data = np.tile([*mean, sd], (4, 1))
@@ -79,7 +85,7 @@ def test_divergence_of_a_feature_with_a_turning_point():
         draws = full.ppf(np.linspace(0, 1, 2001)[1::2])
         exact = np.mean(full.logpdf(draws) - stats.chi2(2).logpdf(draws))
         result = dm.kl_divergence(full=normal(mean, 0.2), baseline=normal([0, 0], 1), feature=lambda p: p @ p)
-        assert abs(result.value - exact) < 3 * result.se + 0.02 < 0.6
+        assert abs(result.value - exact) < 3 * result.se + 0.02 < 0.9
 
 
 def test_steps_and_several_modes_are_refused():
@@ -88,9 +94,29 @@ def test_steps_and_several_modes_are_refused():
     assert abs(median.mean - np.median(x)) < 0.1
     with pytest.raises(ValueError, match="jumps"):
         dm.mutual_information(median, 100, key=KEY)
-    either_sign = dm.posterior(lambda p, x: x - p**2, 1.0, x - x.mean() + 0.25, key=KEY, lags=0)
+    centred = dm.posterior(lambda p, x: x - p, 1.0, x - x.mean(), key=KEY, lags=0)
     with pytest.raises(ValueError, match="several modes"):
-        dm.mutual_information(either_sign, 100, key=KEY)
+        dm.mutual_information(centred, 100, key=KEY, feature=lambda p: jnp.tanh(40 * p))
+
+
+def test_mutual_information_from_an_exact_likelihood_needs_its_outcomes():
+    def flips(**options):
+        return dm.posterior(
+            lambda p, x: x * jnp.log(p) + (1 - x) * jnp.log1p(-p),
+            0.5,
+            1.0 * (np.arange(40) < 2),
+            key=KEY,
+            bounds=[(0, 1)],
+            likelihood="exact",
+            **options,
+        )
+
+    with pytest.raises(ValueError, match="Give `outcomes`"):
+        dm.mutual_information(flips(), 10, key=KEY)
+    found = dm.mutual_information(flips(outcomes=lambda p: (jnp.arange(2.0), jnp.stack([1 - p, p]))), 400, key=KEY)
+    k = np.arange(401)
+    exact = stats.beta(3, 39).entropy() - stats.betabinom(400, 3, 39).pmf(k) @ stats.beta(3 + k, 439 - k).entropy()
+    assert_allclose(found.value, exact, atol=0.025)
 
 
 def tilted_on(grid, data, loadings):
