@@ -8,7 +8,12 @@ from darkmatter_jax.economies.economy import Economy
 from darkmatter_jax.economies.habit.economy import Habit
 from darkmatter_jax.economies.long_run_risk.economy import LongRunRisk
 from darkmatter_jax.economies.rare_disaster.economy import RareDisaster
-from darkmatter_jax.economies.rare_disaster.posterior import DisasterPosteriors, disaster_posteriors
+from darkmatter_jax.economies.rare_disaster.episodes import disaster_episodes
+from darkmatter_jax.economies.rare_disaster.posterior import (
+    DisasterPosteriors,
+    disaster_effective_sample,
+    disaster_posteriors,
+)
 from darkmatter_jax.economies.time_varying_disaster.economy import TimeVaryingDisaster
 
 __all__ = [
@@ -21,6 +26,8 @@ __all__ = [
     "LongRunRisk",
     "RareDisaster",
     "TimeVaryingDisaster",
+    "disaster_effective_sample",
+    "disaster_episodes",
     "disaster_posteriors",
     "least_fragile",
     "us_annual",

@@ -26,7 +26,9 @@ _XI_WITHOUT_DISASTERS = (1.0, 100.0)
 _FEWEST_EXPECTED_DISASTERS = 1e-3
 
 
-class _History(NamedTuple):
+class History(NamedTuple):
+    """The sufficient statistics of consumption."""
+
     years: Array
     disasters: Array
     excess_size: Array  # the sum over disasters of v − v₀
@@ -36,15 +38,15 @@ class _History(NamedTuple):
 
 
 @compiled
-def _summarise(disaster: Array, growth: Array, v0: Array) -> _History:
+def _summarise(disaster: Array, growth: Array, v0: Array) -> History:
     years, count = len(disaster), disaster.sum()
     shares = (1 - disaster) / jnp.maximum(years - count, 1)
     mean = shares @ growth
     valid = jnp.all(((disaster == 0) | ((disaster == 1) & (-growth >= v0))) & jnp.isfinite(growth * v0))
-    return _History(jnp.asarray(years), count, disaster @ (-growth - v0), mean, shares @ (growth - mean) ** 2, valid)
+    return History(jnp.asarray(years), count, disaster @ (-growth - v0), mean, shares @ (growth - mean) ** 2, valid)
 
 
-def summarise_history(data: Any, v0: Any) -> _History:
+def summarise_history(data: Any, v0: Any) -> History:
     """The sufficient statistics of consumption, from data that the model allows."""
     sample = Sample(data)
     for name in ("disaster", "growth"):
@@ -65,20 +67,20 @@ def summarise_history(data: Any, v0: Any) -> _History:
     return history
 
 
-def _frequency_ratio(history: _History, p: Array) -> Array:
+def _frequency_ratio(history: History, p: Array) -> Array:
     years, count = history.years, history.disasters
     best = xlogy(count, count / years) + xlogy(years - count, 1 - count / years)
     return 2 * (best - count * jnp.log(p) - (years - count) * jnp.log1p(-p))
 
 
-def _size_ratio(history: _History, xi: Array) -> Array:
+def _size_ratio(history: History, xi: Array) -> Array:
     count = history.disasters
     relative = jnp.where(count > 0, xi * history.excess_size, 1) / jnp.maximum(count, 1)
     return 2 * count * (relative - 1 - jnp.log(relative))
 
 
 @compiled_with_static(1)
-def _test(p: Values, free: tuple[str, ...], history: _History) -> HypothesisTest:
+def _test(p: Values, free: tuple[str, ...], history: History) -> HypothesisTest:
     normal_years, variance = history.years - history.disasters, history.normal_variance
     shift = (history.normal_mean - p["mu"]) ** 2
     relative = (variance + (0 if "mu" in free else shift)) / p["sigma"] ** 2
@@ -100,7 +102,7 @@ def likelihood_ratio_test(p: Values, free: tuple[str, ...], data: Any) -> Hypoth
 
 
 @compiled
-def _default_axes(history: _History, level: Array) -> tuple[Array, Array]:
+def _default_axes(history: History, level: Array) -> tuple[Array, Array]:
     """Axes that span the set. Each parameter's ratio is at least 2k(x − 1 − ln x) at x times its estimate."""
     half_critical, count, some = -jnp.log1p(-level), jnp.maximum(history.disasters, 1), history.disasters > 0
     room = half_critical / count
@@ -112,7 +114,7 @@ def _default_axes(history: _History, level: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _set(history: _History, p: Array, xi: Array, level: Array) -> ConfidenceSet:
+def _set(history: History, p: Array, xi: Array, level: Array) -> ConfidenceSet:
     valid = history.valid & ((p > 0) & (p < 1))[:, None] & (xi > 0)
     statistics = nan_unless(valid, jnp.maximum(_frequency_ratio(history, p)[:, None] + _size_ratio(history, xi), 0))
     status = first_failure((~valid, Status.INVALID_INPUT))
