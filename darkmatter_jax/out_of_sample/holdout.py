@@ -6,8 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
 
 from darkmatter_jax.covariance import Covariance
 from darkmatter_jax.estimators.estimator import run
@@ -25,11 +23,13 @@ from darkmatter_jax.moments.roles import Fixed
 from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.out_of_sample.parts import Divisible, MomentMask, Part, refused_if
-from darkmatter_jax.out_of_sample.splits import earlier_rows
+from darkmatter_jax.out_of_sample.splits import earlier_rows, span
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.shapes import Code
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed
+
+_Ends = tuple[tuple[int, int], tuple[int, int]]
 
 
 class Holdout(Printable):
@@ -64,7 +64,7 @@ class Holdout(Printable):
         later = self._later.index
         notes = [
             f"Estimated by {self.fit.title} on the first {self.split:,} rows, and tested on the {len(later):,} rows "
-            f"from {later[0]} to {later[-1]}. In a stable economy, a statistic is about its degrees of freedom."
+            f"{span(later)}. In a stable economy, a statistic is about its degrees of freedom."
         ]
         if self.fragility is not None and self.fragility.status == Status.OK:
             # The worst case is net of the nuisance parameters, which need not move so as to hide a break.
@@ -84,7 +84,7 @@ def _on(part: Part, first: int, stop: int) -> Problem[Rows]:
 
 
 @compiled
-def _test(fit: Fit, earlier: Part, later: Part, ends: Array) -> tuple[HypothesisTest, MomentMask, MomentMask]:
+def _test(fit: Fit, earlier: Part, later: Part, ends: _Ends) -> tuple[HypothesisTest, MomentMask, MomentMask]:
     """The later mean has the variance S/n of its own rows, and G V G' from the covariance V of the estimate."""
     assert fit.covariance is not None
     source = later.on(*ends[1]).source.at(fit.values)
@@ -121,7 +121,7 @@ def _fit_and_test(
     later = whole.part(whole.length - resumed, first=resumed)
     problem = _on(earlier, 0, split)
     fit = run(estimator(problem), problem, whole.sample, optimizer)
-    test, earlier_leaks, later_leaks = _test(fit, earlier, later, np.array([[0, split], [resumed, whole.length]]))
+    test, earlier_leaks, later_leaks = _test(fit, earlier, later, ((0, split), (resumed, whole.length)))
     earlier.refuse_leaks(earlier_leaks)
     later.refuse_leaks(later_leaks)
     if has_failed(test):

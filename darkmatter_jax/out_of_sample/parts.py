@@ -94,7 +94,9 @@ class Cut(Part):
     def on(self, first: Row, stop: Row) -> Problem[Rows]:
         source = self.problem.source
         held = source.moments.program.arrays
-        cut = {slot: lax.dynamic_slice_in_dim(array, first, len(held[slot])) for slot, array in self.whole.items()}
+        cut = {
+            slot: lax.dynamic_slice_in_dim(array, first, np.shape(held[slot])[0]) for slot, array in self.whole.items()
+        }
         estimator = source.estimator
         if isinstance(estimator, Clustered):
             codes = lax.dynamic_slice_in_dim(estimator.codes, first, source.signature.rows)
@@ -115,7 +117,7 @@ class Weighted(Part):
     @property
     def _is_row_by_row(self) -> bool:
         moments = self.problem.source.moments
-        lengths = [len(moments.program.arrays[slot]) for slot in self.slots]  # pyright: ignore[reportArgumentType]
+        lengths = [np.shape(moments.program.arrays[slot])[0] for slot in self.slots]
         return is_row_by_row(
             moments.program.code.jaxpr, range(moments.signature.rows, max([self.length, *lengths]) + 1)
         )
@@ -125,13 +127,13 @@ class Weighted(Part):
 
     def _inside(self, first: Row, stop: Row) -> Bool[Array, " rows"]:
         rows = self.problem.signature.rows
-        return (np.arange(rows) >= first) & (np.arange(rows) < stop - (self.length - rows))
+        return (jnp.arange(rows) >= first) & (jnp.arange(rows) < stop - (self.length - rows))
 
     def _blind(self, first: Row, stop: Row) -> BoundMoments:
         """The moments with each row outside replaced by the nearest one inside."""
         moments = self.problem.source.moments
 
-        def filled(array: Array) -> Array:
+        def filled(array: Any) -> Array:
             rows = jnp.clip(np.arange(len(array)), first, stop - 1 - (self.length - len(array)))
             return jnp.asarray(array).at[rows].get(mode="promise_in_bounds", indices_are_sorted=True)
 

@@ -1,4 +1,4 @@
-"""Where to divide a sample, given as a count of rows, a share or a date."""
+"""Where to divide a sample, given as a count of rows, a share or a date, and how to name a run of its rows."""
 
 import contextlib
 import numbers
@@ -12,6 +12,12 @@ from darkmatter_jax.status import is_traced
 
 if TYPE_CHECKING:
     import pandas
+
+
+def span(labels: "pandas.Index") -> str:
+    """The first and the last of these labels, in words. Dates at midnight show no time."""
+    first, last = labels[[0, -1]].to_flat_index().astype(str)
+    return f"from {first} to {last}"
 
 
 def _rows_before(date: Any, dates: "pandas.Index") -> int:
@@ -42,13 +48,13 @@ def earlier_rows(split: Any, length: int, dates: "pandas.Index | None") -> int:
     if isinstance(split, jax.Array | np.ndarray) and not split.ndim:
         split = split.item()
     rows = None
-    if isinstance(split, numbers.Real) and (dates is None or not length < split):
+    if isinstance(split, numbers.Real) and (dates is None or not length < float(split)):
         split = float(split)
         rows = round(split * length) if 0 < split < 1 else int(split) if split.is_integer() else None
     elif dates is not None:
         with contextlib.suppress(TypeError, ValueError):
             rows = _rows_before(split, dates)
-    dated = "The data has no dates" if dates is None else f"Or give a date, in order from {dates[0]} to {dates[-1]}"
+    dated = "The data has no dates" if dates is None else f"Or give a date, in order {span(dates)}"
     require(
         rows is not None and 0 < rows < length,
         f"`split` is {split!r}, which does not divide the {length} rows in two. Give the number of earlier rows, or "

@@ -26,6 +26,7 @@ from darkmatter_jax.moments.model import Model, Moments, require_model
 from darkmatter_jax.moments.problem import pose
 from darkmatter_jax.moments.roles import Fixed
 from darkmatter_jax.out_of_sample.parts import Divisible, MomentMask, Part, refused_if
+from darkmatter_jax.out_of_sample.splits import span
 from darkmatter_jax.report import Printable, Report
 from darkmatter_jax.report.columns import columns_of, frame_of, joined, summary_of
 from darkmatter_jax.runtime.batching import map_lanes
@@ -112,7 +113,7 @@ class Windows(Printable):
 
     def report(self) -> Report:
         kind = "expanding" if self.expanding else "rolling"
-        title = f"{self.fits.title} in {len(self):,} {kind} windows, ending from {self.dates[0]} to {self.dates[-1]}"
+        title = f"{self.fits.title} in {len(self):,} {kind} windows, ending {span(self.dates)}"
         fits = self.fits
         columns = {name: fits.values[:, at] for name, at in zip(fits.names, fits.signature.free, strict=True)}
         errors = np.sqrt(np.diagonal(fits.cov, axis1=1, axis2=2))
@@ -150,10 +151,11 @@ class _Outcome(NamedTuple):
 
 
 def _window(job: _Job, ends: Int[Array, " 2"]) -> _Outcome:
-    problem = job.part.on(*ends)
+    first, stop = ends
+    problem = job.part.on(first, stop)
     # Under a trace nothing is raised, so no sample is needed for a message.
     fit = run(job.estimator, problem, None, job.optimizer)  # pyright: ignore[reportArgumentType]
-    leaks = job.part.leaks(*ends, problem.source.at(fit.last_values).point)
+    leaks = job.part.leaks(first, stop, problem.source.at(fit.last_values).point)
     fit = refused_if(leaks.any(), fit)
     if job.level is None:
         return _Outcome(fit, None, fit.status, leaks)
