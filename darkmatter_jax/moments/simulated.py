@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from darkmatter_jax.covariance import Covariance
 from darkmatter_jax.inputs.advice import call_with_advice
@@ -191,7 +191,7 @@ class SimulatedModel(SourceModel):
         def statistics(arguments: list[Array], _: list[Array]) -> list[Array]:
             own_key = jax.random.fold_in(jax.random.wrap_key_data(arguments[1], impl=kind), arguments[0])
             drawn = self.simulate(own_key, layout.structure(arguments[FIRST_PARAMETER:]), rows)
-            sample = jax.tree.map(lambda column: jnp.asarray(column, float), drawn)
+            sample = jax.tree.map(lambda column: lax.optimization_barrier(jnp.asarray(column, float)), drawn)
             blocks, names = self._statistics(sample, with_shown)
             described.append(names._replace(shown=_names(_named(self.set_aside, sample, "shown"))))
             return blocks

@@ -5,13 +5,14 @@ A simulator first solves its economy, which no random number enters. XLA would r
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from darkmatter_jax.runtime import jaxprs
+from darkmatter_jax.runtime.rewriting import flattened, part, stored
 from darkmatter_jax.runtime.tracing import Code, Program
 
 
@@ -24,6 +25,7 @@ class Shared(NamedTuple):
 
 class _Stages(NamedTuple):
     early: ClosedJaxpr
+    shocks: ClosedJaxpr  # the lane's steps that read no varied argument
     late: ClosedJaxpr
     moving: int
 
@@ -43,7 +45,7 @@ def whole(code: Code, literals: int) -> ClosedJaxpr:
     def run(*inputs: Array) -> list[Array]:
         return [output for (output,) in code.run(inputs[:-1], inputs[-1])]
 
-    return jax.make_jaxpr(run)(*jaxprs.stand_ins(code.inputs), jax.ShapeDtypeStruct((literals,), float))
+    return flattened(jax.make_jaxpr(run)(*jaxprs.stand_ins(code.inputs), jax.ShapeDtypeStruct((literals,), float)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -52,23 +54,25 @@ def _stages(code: Code, literals: int, varied: tuple[int, ...]) -> _Stages:
     jaxpr = closed.jaxpr
     lane, *inputs = jaxpr.invars
     of_lane = _downstream(jaxpr.eqns, [lane])
-    early = [equation for equation in jaxpr.eqns if of_lane.isdisjoint(equation.outvars)]
-    late = [equation for equation in jaxpr.eqns if not of_lane.isdisjoint(equation.outvars)]
+    moved = _downstream(jaxpr.eqns, [inputs[position] for position in varied])
+    early, shocks, late = [], [], []
+    for equation in jaxpr.eqns:
+        made = equation.outvars
+        (early if of_lane.isdisjoint(made) else shocks if moved.isdisjoint(made) else late).append(equation)
 
-    read = [*(atom for equation in late for atom in equation.invars), *jaxpr.outvars]
-    handed = dict.fromkeys(atom for atom in read if isinstance(atom, Var) and atom not in of_lane)
-    moved = _downstream(early, [inputs[position] for position in varied])
-    ordered = sorted(handed, key=lambda variable: variable not in moved)
+    def read_by(equations: list[JaxprEqn]) -> list[Var]:
+        read = [*(atom for equation in equations for atom in equation.invars), *jaxpr.outvars]
+        return list(dict.fromkeys(atom for atom in read if isinstance(atom, Var)))
 
-    def part(constants: Any, inputs: Any, outputs: Any, equations: list[JaxprEqn]) -> Jaxpr:
-        effects = set().union(*(equation.effects for equation in equations))
-        names = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-        return Jaxpr(constants, inputs, outputs, equations, effects, names)
-
+    handed = [variable for variable in read_by(shocks + late) if variable not in of_lane]
+    moving = [variable for variable in handed if variable in moved]
+    still = [variable for variable in handed if variable not in moved]
+    drawn = [variable for variable in read_by(late) if variable in of_lane and variable not in moved]
     return _Stages(
-        ClosedJaxpr(part(jaxpr.constvars, inputs, ordered, early), closed.consts),
-        ClosedJaxpr(part([], [lane, *ordered], jaxpr.outvars, late), []),
-        len(moved.intersection(ordered)),
+        ClosedJaxpr(part(jaxpr, jaxpr.constvars, inputs, moving + still, early), closed.consts),
+        ClosedJaxpr(part(jaxpr, [], [lane, *still], drawn, shocks), []),
+        ClosedJaxpr(part(jaxpr, [], drawn + moving + still, jaxpr.outvars, late), []),
+        len(moving),
     )
 
 
@@ -82,9 +86,10 @@ def run_early(program: Program, varied: tuple[int, ...], arguments: Sequence[Arr
 def run_late(program: Program, varied: tuple[int, ...], shared: Shared, lane: Array) -> list[Array]:
     """The program's outputs for this first argument."""
     stages = _stages(program.code, len(program.scalars), varied)
-    return jaxpr_as_fun(stages.late)(lane, *shared.moving, *shared.still)
+    drawn = jaxpr_as_fun(stages.shocks)(lane, *shared.still)
+    return jaxpr_as_fun(stages.late)(*map(stored, drawn), *shared.moving, *shared.still)
 
 
 def lane_bytes(program: Program) -> int:
     """The size of the largest array that one lane makes."""
-    return jaxprs.largest_bytes(_stages(program.code, len(program.scalars), ()).late.jaxpr)
+    return jaxprs.largest_bytes(_stages(program.code, len(program.scalars), ()).shocks.jaxpr)
