@@ -1,4 +1,4 @@
-"""The ``darkmatter`` command: a report on a built-in economy."""
+"""The ``darkmatter`` command: a report on a built-in economy, or a comparison of the leading ones."""
 
 import argparse
 import functools
@@ -13,13 +13,22 @@ from typing import Any, NamedTuple
 import jax
 
 import darkmatter_jax as dm
+from darkmatter_jax.economies.annual_statistics import LISTS
 from darkmatter_jax.inputs.checks import require, require_choice
+from darkmatter_jax.plots.ranking import ranking as plot_ranking
 from darkmatter_jax.report import Report, number
 
 _SEED = 0
 _PERIODS = 2000
+_ON_ANNUAL_DATA = "== On annual US data, 1930-2018, with hidden states =="
+_IN_THE_POPULATION = "== In the population, with observed states and added noise =="
 # Prices depend on 1/psi, so a flat prior without bounds would be improper.
 _PREFERENCES = {"gamma": (0, 50), "psi": (0.1, 10)}
+
+
+class _Annual(NamedTuple):
+    fragility: dm.Fragility
+    statistics: dm.StatisticsTable
 
 
 class _Study(NamedTuple):
@@ -34,6 +43,8 @@ class _Study(NamedTuple):
     prices: dict[str, Any] | None = None
     period: str | None = None
     effective_sample: dm.EffectiveSample | None = None
+    economy: dm.models.Economy | None = None
+    annual: _Annual | None = None
 
 
 def _bill_rate(settings: dict[str, float]) -> _Study:
@@ -57,16 +68,18 @@ def _population(title: str, period: str, build: Callable[..., dm.models.Economy]
     for name in settings:
         require_choice("setting", name, build().params)
     economy = build(**settings)
-    title, prices = f"{title}, in the population", economy.prices()._asdict()
+    prices = economy.prices()._asdict()
 
     def sample(periods: int | None) -> Any:
         return economy.simulate(jax.random.key(_SEED), _PERIODS if periods is None else periods)
 
-    return _Study(title, economy.model, economy.params, economy.fragility(), sample, prices=prices, period=period)
+    return _Study(
+        title, economy.model, economy.params, economy.fragility(), sample, prices=prices, period=period, economy=economy
+    )
 
 
 _POPULATIONS = {
-    "disaster": ("Rare disasters", "year", dm.models.RareDisaster),
+    "disaster": ("Rare disasters, in the population", "year", dm.models.RareDisaster),
     "time-varying-disaster": ("Time-varying disasters, after Wachter (2013)", "year", dm.models.TimeVaryingDisaster),
     "bansal-yaron": ("Long-run risk, after Bansal and Yaron (2004)", "month", dm.models.LongRunRisk.bansal_yaron),
     "bansal-kiku-yaron": (
@@ -74,7 +87,15 @@ _POPULATIONS = {
         "month",
         dm.models.LongRunRisk.bansal_kiku_yaron,
     ),
+    "habit": ("External habit, after Campbell and Cochrane (1999)", "month", dm.models.Habit),
 }
+_POPULATIONS |= {
+    f"{name}-global": (f"{title}, solved globally", period, functools.partial(build, solution="global"))
+    for name, (title, period, build) in _POPULATIONS.items()
+    if name.startswith("bansal")
+}
+_COMPARED = ("bansal-yaron", "bansal-kiku-yaron", "habit", "time-varying-disaster")
+_WITHOUT_DIVIDENDS = ("bill-rate", "disaster")
 _ECONOMIES: dict[str, Callable[[dict[str, float]], _Study]] = {"bill-rate": _bill_rate} | {
     name: functools.partial(_population, *entry) for name, entry in _POPULATIONS.items()
 }
@@ -100,17 +121,24 @@ def _parser() -> argparse.ArgumentParser:
         "economy",
         nargs="?",
         default="bill-rate",
-        help=f"bill-rate (the default), a consumption model on US data; or a calibration: {', '.join(_POPULATIONS)}",
+        help=f"bill-rate (the default), a consumption model on US data; a calibration: {', '.join(_POPULATIONS)}; "
+        "or compare, which ranks the leading calibrations on annual US data",
     )
     parser.add_argument(
         "--set", type=_setting, action="append", default=[], metavar="NAME=NUMBER", help="change a parameter"
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the report as JSON")
+    form.add_argument("--latex", action="store_true", help="print its main tables as LaTeX")
+    parser.add_argument("--statistics", choices=list(LISTS), help="the list of annual statistics (default standard)")
+    parser.add_argument("--samples", type=int, metavar="N", help="how many annual samples to simulate")
+    parser.add_argument("--seed", type=int, metavar="N", help="another seed for their shocks")
+    parser.add_argument("--observed-only", action="store_true", help="leave out the slower measure on annual data")
     parser.add_argument("--effective-sample", action="store_true", help="add how many rows the restrictions are worth")
     parser.add_argument(
         "--periods", type=int, metavar="N", help=f"for that, how long a sample to simulate (default {_PERIODS:,})"
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="save the fragility's bars, as .pdf, .png or .svg")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a figure, as .pdf, .png or .svg")
     parser.add_argument("--no-cache", action="store_true", help="neither keep compiled code nor reuse it")
     return parser
 
@@ -128,9 +156,26 @@ def _keep_compiled_code() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def _is_annual(arguments: argparse.Namespace) -> bool:
+    return arguments.economy not in _WITHOUT_DIVIDENDS and not arguments.observed_only
+
+
+def _annual_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    key = None if arguments.seed is None else jax.random.key(arguments.seed)
+    return {"statistics": arguments.statistics or "standard", "samples": arguments.samples, "key": key}
+
+
 def _check(arguments: argparse.Namespace) -> None:
     """Refuse what would otherwise fail only after the computing."""
-    require_choice("economy", arguments.economy, _ECONOMIES)
+    require_choice("economy", arguments.economy, [*_ECONOMIES, "compare"])
+    if arguments.economy == "compare":
+        alone = arguments.set or arguments.effective_sample or arguments.observed_only
+        require(not alone, "--set, --effective-sample and --observed-only go with one economy, and not with compare.")
+    require(
+        _is_annual(arguments) or (arguments.statistics, arguments.samples, arguments.seed) == (None, None, None),
+        "--statistics, --samples and --seed go with the measure on annual data, which this report does not have.",
+    )
+    require(0 <= (arguments.seed or 0) < 2**32, "--seed must be a whole number from 0 to 4294967295.")
     require(arguments.effective_sample or arguments.periods is None, "--periods goes with --effective-sample.")
     if arguments.plot is not None:
         require_choice("kind of file", arguments.plot.suffix.lower(), (".pdf", ".png", ".svg"))
@@ -153,6 +198,7 @@ def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
     caution = "The measure below assumes that the model holds, so do not rely on it here." if rejected else None
     parts = (
         heading,
+        *(() if study.annual is None else (_ON_ANNUAL_DATA, *study.annual, _IN_THE_POPULATION)),
         study.fit,
         study.c_test,
         caution,
@@ -167,8 +213,12 @@ def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
 def _as_json(economy: str, study: _Study, overfitting: dm.limits.Law) -> str:
     results = {"fit": study.fit, "c_test": study.c_test, "interval": study.interval, "overfitting": overfitting}
     results["effective_sample"] = study.effective_sample
+    annual = study.annual
     document = {
         "economy": economy,
+        "annual": annual
+        and annual.fragility.to_dict()
+        | {"conventions": annual.fragility.conventions, "statistics": annual.statistics.to_dict()},
         "params": _floats(study.params),
         "prices": _floats(study.prices),
         "period": study.period,
@@ -176,6 +226,38 @@ def _as_json(economy: str, study: _Study, overfitting: dm.limits.Law) -> str:
         **{name: None if result is None else result.to_dict() for name, result in results.items()},
     }
     return json.dumps(document, indent=2, allow_nan=False)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    economies = {name: _POPULATIONS[name][2]() for name in _COMPARED}
+    ranking = dm.models.compare(economies, dm.models.us_annual(), **_annual_options(arguments))
+    if arguments.json:
+        print(json.dumps(ranking.to_dict(), indent=2, allow_nan=False))
+    else:
+        print(ranking.to_latex() if arguments.latex else ranking)
+    if arguments.plot is not None:
+        plot_ranking(ranking).figure.savefig(arguments.plot)  # pyright: ignore
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    study = _ECONOMIES[arguments.economy](dict(arguments.set))
+    if study.economy is not None and _is_annual(arguments):
+        annual = study.economy.annual_model(**_annual_options(arguments)), study.params, dm.models.us_annual()
+        study = study._replace(annual=_Annual(dm.fragility(*annual), dm.statistics_table(*annual)))
+    if arguments.effective_sample:
+        data = study.sample(arguments.periods)
+        bounds = {name: pair for name, pair in _PREFERENCES.items() if name in study.model.nuisance}
+        found = dm.effective_sample(study.model, study.params, data, key=jax.random.key(_SEED + 1), bounds=bounds)
+        study = study._replace(effective_sample=found)
+
+    leading = study.annual or (study.fragility,)
+    if arguments.latex:
+        print("\n\n".join(part.to_latex() for part in (study.fit, *leading) if part is not None))
+    else:
+        overfitting = dm.limits.overfitting(study.fragility.eigenvalues)
+        print(_as_json(arguments.economy, study, overfitting) if arguments.json else _as_text(study, overfitting))
+    if arguments.plot is not None:
+        dm.plots.fragility(leading[0]).figure.savefig(arguments.plot)  # pyright: ignore
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -187,16 +269,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         _keep_compiled_code()
     try:
         _check(arguments)
-        study = _ECONOMIES[arguments.economy](dict(arguments.set))
-        if arguments.effective_sample:
-            data, key = study.sample(arguments.periods), jax.random.key(_SEED + 1)
-            bounds = {name: pair for name, pair in _PREFERENCES.items() if name in study.model.nuisance}
-            found = dm.effective_sample(study.model, study.params, data, key=key, bounds=bounds)
-            study = study._replace(effective_sample=found)
-        overfitting = dm.limits.overfitting(study.fragility.eigenvalues)
-        print(_as_json(arguments.economy, study, overfitting) if arguments.json else _as_text(study, overfitting))
-        if arguments.plot is not None:
-            dm.plots.fragility(study.fragility).figure.savefig(arguments.plot)  # pyright: ignore
+        (_compare if arguments.economy == "compare" else _report)(arguments)
     except (ValueError, OSError, ModuleNotFoundError, dm.EstimationError) as error:
         parser.exit(2, f"darkmatter: {error}\n")
 

@@ -7,6 +7,7 @@ from darkmatter_jax.economies.data.united_states import us_annual, us_quarterly
 from darkmatter_jax.economies.economy import Economy
 from darkmatter_jax.economies.habit.economy import Habit
 from darkmatter_jax.economies.long_run_risk.economy import LongRunRisk
+from darkmatter_jax.economies.ranking import Ranking, compare
 from darkmatter_jax.economies.rare_disaster.economy import RareDisaster
 from darkmatter_jax.economies.rare_disaster.episodes import disaster_episodes
 from darkmatter_jax.economies.rare_disaster.posterior import (
@@ -24,8 +25,10 @@ __all__ = [
     "Habit",
     "LeastFragile",
     "LongRunRisk",
+    "Ranking",
     "RareDisaster",
     "TimeVaryingDisaster",
+    "compare",
     "disaster_effective_sample",
     "disaster_episodes",
     "disaster_posteriors",

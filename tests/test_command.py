@@ -35,11 +35,34 @@ def test_a_built_in_economy(capsys):
 
 @pytest.mark.parametrize("name", ["time-varying-disaster", "bansal-yaron", "bansal-kiku-yaron"])
 def test_every_economy_reports_as_text_and_json(capsys, name):
-    main([name, "--json", "--set", "sigma=0.008"])
+    main([name, "--observed-only", "--json", "--set", "sigma=0.008"])
     report = json.loads(capsys.readouterr().out)
     assert (report["params"]["sigma"], report["monte_carlo_error"]) == (0.008, 0)
-    main([name, "--set", "sigma=0.008"])
+    main([name, "--observed-only", "--set", "sigma=0.008"])
     assert f"equity_premium = {report['prices']['equity_premium']:.4g}" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.slow
+def test_an_economy_with_dividends_leads_with_annual_data(capsys):
+    arguments = ["bansal-yaron", "--statistics", "short", "--samples", "1024"]
+    main([*arguments, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["monte_carlo_error"] == 0 < report["annual"]["monte_carlo_error"]
+    assert_allclose(report["annual"]["statistics"]["consumption_mean"]["data"], 0.0197, atol=1e-4)
+    main(arguments)
+    text = capsys.readouterr().out
+    assert text.index("annual US data") < text.index("excess_return_mean") < text.index("added noise")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_compare_ranks_the_leading_economies(capsys, tmp_path):
+    main(["compare", "--json", "--samples", "4096", "--plot", str(tmp_path / "ranking.pdf")])
+    rows = json.loads(capsys.readouterr().out)
+    assert list(rows)[-1] == "habit"
+    assert len(rows) == 4
+    assert all(row["rejected"] for row in rows.values())
+    assert (tmp_path / "ranking.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.parametrize(
@@ -52,6 +75,9 @@ def test_every_economy_reports_as_text_and_json(capsys, name):
         (["--plot", "bars.doc"], "kind of file"),
         (["--plot", "no/such/bars.png"], "no folder"),
         (["disaster", "--periods", "9"], "--effective-sample"),
+        (["compare", "--set", "rho=0.9"], "one economy"),
+        (["disaster", "--seed", "1"], "annual data"),
+        (["habit", "--statistics", "shrt"], "short"),
         (["--set", "gamma"], "NAME=NUMBER"),
         (["--set", "gamma=nan"], "NAME=NUMBER"),
     ],

@@ -12,10 +12,13 @@ from darkmatter_jax.calibration.search import Stop, refusals_near, search
 from darkmatter_jax.calibration.space import CalibrationSpace, Frame, named_prices
 from darkmatter_jax.economies.economy import Economy
 from darkmatter_jax.hypothesis import HypothesisTest
-from darkmatter_jax.inputs.checks import listing, require_level, suggests_keywords
+from darkmatter_jax.inference.moment_tests import s_test
+from darkmatter_jax.inputs.checks import listing, require, require_level, suggests_keywords
 from darkmatter_jax.inputs.parameters import flatten
 from darkmatter_jax.measure.feature import Feature
+from darkmatter_jax.measure.fragility import fragility
 from darkmatter_jax.measure.result import Fragility
+from darkmatter_jax.moments.simulated import SimulatedModel
 from darkmatter_jax.report import Printable, Report, Table, number
 from darkmatter_jax.status import EstimationError, is_traced
 
@@ -158,6 +161,7 @@ def least_fragile(
     level: float = 0.95,
     feature: Feature | None = None,
     simulation: Mapping[str, Any] | None = None,
+    model: SimulatedModel | None = None,
 ) -> LeastFragile:
     """Find the calibration with the least dark matter that meets the targets and that the data do not reject.
 
@@ -173,16 +177,31 @@ def least_fragile(
         level: The calibration must lie in the baseline's confidence set at this level.
         feature: A function of the parameters, to minimise the fragility of its value in place of all of θ.
         simulation: Options for ``economy.fragility`` if it simulates, such as ``{"paths": 8}``.
+        model: A ``SimulatedModel`` of the economy's parameters, such as ``economy.annual_model()``. Its measure on
+            ``data``, and the S test of its baseline, then take the place of the economy's own.
     """
     if not isinstance(economy, Economy):
         raise TypeError(f"`economy` must be a dm.models.Economy, but is a {type(economy).__name__}.")
     if is_traced(economy, targets, data, bounds, level, jnp.zeros(())):
         raise TypeError("least_fragile steers its search from Python, so it cannot run under jit, vmap, grad or sweep.")
 
-    def measure(economy: Economy) -> Fragility:
-        return economy.fragility(feature, **simulation or {})
+    if not isinstance(model, SimulatedModel | None):
+        raise TypeError(f"`model` must be a dm.SimulatedModel, but is a {type(model).__name__}.")
+    require(model is None or not simulation, "`simulation` does not apply to a `model`. Give the model its `samples`.")
 
-    space = CalibrationSpace(economy, targets, data, vary, bounds or {}, float(require_level(level)), measure)
+    def measure(economy: Economy) -> Fragility:
+        if model is None:
+            return economy.fragility(feature, **simulation or {})
+        return fragility(model, economy.checked_params, data, feature=feature)
+
+    def baseline_test(economy: Economy) -> HypothesisTest:
+        if model is None:
+            return economy.baseline_test(data)
+        return s_test(model.baseline_alone, economy.checked_params, data)
+
+    space = CalibrationSpace(
+        economy, targets, data, vary, bounds or {}, float(require_level(level)), measure, baseline_test
+    )
     unclipped, steps, _, measured = _minimum(space)
     values = np.clip(unclipped, space.low, space.high)
     found = space.economy_at(values)
@@ -191,7 +210,7 @@ def least_fragile(
     return LeastFragile(
         economy=found,
         fragility=measured if measured is not None and (values == unclipped).all() else measure(found),
-        baseline_test=found.baseline_test(data),
+        baseline_test=baseline_test(found),
         start=economy,
         start_fragility=space.start,
         prices={name: prices[name] for name in space.targets},

@@ -18,12 +18,14 @@ from jax.scipy.special import logsumexp
 
 from darkmatter_jax.calibration.constrained import FEASIBILITY
 from darkmatter_jax.economies.economy import Economy
+from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, require_choice
 from darkmatter_jax.inputs.data import Sample
 from darkmatter_jax.inputs.parameters import as_names, flat_bounds, flatten
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.moments.functions import trace_function
+from darkmatter_jax.moments.targets import Targets
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.tracing import Program
 
@@ -91,6 +93,7 @@ class CalibrationSpace:
         bounds: Mapping[str, Any],
         level: float,
         measure: Callable[[Economy], Fragility],
+        baseline_test: Callable[[Economy], HypothesisTest],
     ) -> None:
         self.economy = economy
         self.level = level
@@ -100,12 +103,12 @@ class CalibrationSpace:
         require(len(self.positions) > 0, "`vary` names no parameter. Name at least one, or leave it unset.")
         self.names = tuple(self.layout.names[position] for position in self.positions)
         self._measure = measure
-        self._data = data
-        self._rows = Sample(data).rows
+        self._baseline_test = baseline_test
+        self._rows = data.rows if isinstance(data, Targets) else Sample(data).rows
         origin = self._values[list(self.positions)]
         self.targets = self._checked_targets(targets)
         self.low, self.high = self._checked_bounds(bounds)
-        test = economy.baseline_test(data)
+        test = baseline_test(economy)
         require(np.isfinite(test.pvalue), "The sample is too short for the baseline test to have a p-value.")
         self._df = test.df
 
@@ -114,7 +117,7 @@ class CalibrationSpace:
 
         def conditions(varied: Array) -> dict[str, Array]:
             moved = self.economy_at(varied)
-            test, prices = moved.baseline_test(data), named_prices(moved)
+            test, prices = baseline_test(moved), named_prices(moved)
             terms = jnp.stack([jnp.sqrt(1 + test.statistic), *(prices[name] for name in self.targets)])
             return {"terms": terms, "covariance_df": test.covariance_df}
 
@@ -202,7 +205,7 @@ class CalibrationSpace:
     def refusal(self, values: np.ndarray) -> str:
         """Why they do not."""
         try:
-            self.economy_at(values).baseline_test(self._data)
+            self._baseline_test(self.economy_at(values))
         except ValueError as refusal:
             return str(refusal)
         return ""

@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from darkmatter_jax.economies.annual_statistics import autocorrelation, deviation
+from darkmatter_jax.inference.statistics_table import StatisticsTable
 from darkmatter_jax.inputs.checks import listing, require, require_choice, require_count, require_key
 from darkmatter_jax.inputs.data import Sample
-from darkmatter_jax.report import Printable, Report, Table
+from darkmatter_jax.report import Printable, Report
 from darkmatter_jax.runtime.afresh import traced_afresh
 from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
@@ -21,15 +23,11 @@ MONTHS = 12
 SERIES = ("consumption_growth", "dividend_growth", "market_return", "risk_free_rate", "log_price_dividend")
 _FEWEST_YEARS = 3
 _YEARS = 1000
-_STATISTICS = ("mean", "sd", "autocorrelation")
-_BAND = (0.05, 0.95)
+_STATISTICS = {"mean": jnp.mean, "sd": deviation, "autocorrelation": autocorrelation}
 
 
-def _by_name(table: Array, series: tuple[str, ...] = SERIES) -> dict[str, dict[str, Array]]:
-    return {
-        name: {statistic: table[..., row, column] for column, statistic in enumerate(_STATISTICS)}
-        for row, name in enumerate(series)
-    }
+def _by_series(flat: Mapping[str, Array], series: tuple[str, ...] = SERIES) -> dict[str, dict[str, Array]]:
+    return {name: {statistic: flat[f"{name}: {statistic}"] for statistic in _STATISTICS} for name in series}
 
 
 class AnnualMoments(Printable):
@@ -38,65 +36,52 @@ class AnnualMoments(Printable):
     Each property is a dict such as ``moments.model["consumption_growth"]["sd"]``.
 
     Attributes:
-        years: The length of each simulated sample.
-        note: How the economy was solved.
+        table: The same numbers as a ``StatisticsTable``.
     """
 
     main_fields = ("model", "monte_carlo_error")
 
-    _samples: Array  # (samples, series, statistics)
-    _observed: Array | None
+    table: StatisticsTable
     _observed_series: tuple[str, ...] = eqx.field(static=True)
-    years: int = eqx.field(static=True)
-    note: str = eqx.field(static=True)
+
+    @property
+    def years(self) -> int:
+        """The length of each simulated sample."""
+        return self.table.rows
 
     @property
     def model(self) -> dict[str, dict[str, Array]]:
         """The mean of each statistic over the simulated samples."""
-        return _by_name(self._samples.mean(axis=-3))
+        return _by_series(self.table.mean)
 
     @property
     def monte_carlo_error(self) -> dict[str, dict[str, Array]]:
         """The standard error of ``model``."""
-        return _by_name(self._samples.std(axis=-3, ddof=1) / self._samples.shape[-3] ** 0.5)
+        return _by_series(self.table.monte_carlo_error)
 
     @property
     def data(self) -> dict[str, dict[str, Array]]:
         """The same statistics of the series that were given."""
-        return {} if self._observed is None else _by_name(self._observed, self._observed_series)
+        return _by_series(self.table.data, self._observed_series)
 
     def quantile(self, probability: float) -> dict[str, dict[str, Array]]:
         """A quantile of each statistic over the simulated samples."""
-        require(0 <= probability <= 1, "`probability` must lie between 0 and 1.")
-        xp: Any = np if isinstance(self._samples, np.ndarray) else jnp
-        return _by_name(xp.quantile(self._samples, probability, axis=-3))
+        return _by_series(self.table.quantile(probability))
 
     def _scalar(self) -> Array:
-        return self._samples[..., 0, 0, 0]
+        return self.table.status
 
     def report(self) -> Report:
-        columns = {"data": self.data} if self.data else {}
-        columns |= {"model": self.model, "Monte Carlo s.e.": self.monte_carlo_error}
-        columns |= {f"{probability:.0%}": self.quantile(probability) for probability in _BAND}
-        rows = [
-            [f"{name}: {statistic}", *(table[name][statistic] if name in table else "" for table in columns.values())]
-            for name in SERIES
-            for statistic in _STATISTICS
-        ]
-        note = (
-            f"The model's figures are means and quantiles over {len(self._samples):,} samples of {self.years:,} years. "
-            "Consumption and dividends are summed within each year, and the price is that at its end."
-        )
-        return Report("Annual moments", [Table(["", *columns], rows), f"{note} {self.note}".strip()])
+        return self.table.report()._replace(title="Annual moments")
 
 
 @compiled
-def _statistics(series: Array) -> Array:
-    """From rows of years to rows of statistics."""
-    deviations = series - series.mean(axis=1, keepdims=True)
-    squares = jnp.sum(deviations**2, axis=1)
-    autocorrelation = jnp.sum(deviations[:, 1:] * deviations[:, :-1], axis=1) / squares
-    return jnp.stack([series.mean(axis=1), jnp.sqrt(squares / (series.shape[1] - 1)), autocorrelation], axis=1)
+def _statistics(columns: dict[str, Array]) -> dict[str, Array]:
+    return {
+        f"{name}: {statistic}": function(column)
+        for name, column in columns.items()
+        for statistic, function in _STATISTICS.items()
+    }
 
 
 def _flow(growth: Float[Array, "years periods"]) -> tuple[Array, Array]:
@@ -130,7 +115,6 @@ def to_years(columns: Any, periods: int) -> dict[str, Array]:
 
 def annual_moments(
     simulate: Callable[[Array, int], Mapping[str, Array]],
-    periods: int,
     key: Array,
     data: Any,
     years: int | None,
@@ -138,21 +122,23 @@ def annual_moments(
     note: str,
 ) -> AnnualMoments:
     """The statistics of many samples of ``simulate(key, years)``, and of the data if there are any."""
-    observed, names, rows = (None, (), _YEARS) if data is None else _observed_statistics(data)
+    columns = {} if data is None else _columns(data)
+    rows = max(map(len, columns.values()), default=_YEARS)
     length = require_count("years", rows if years is None else years, _FEWEST_YEARS)
     keys = jax.random.split(require_key(key), require_count("samples", samples, 2))
+    names = tuple(f"{name}: {statistic}" for name in SERIES for statistic in _STATISTICS)
 
     def statistics(key: Array) -> Array:
-        sample = simulate(key, length)
-        return _statistics(jnp.stack([sample[name] for name in SERIES]))
+        found = _statistics(dict(simulate(key, length)))
+        return jnp.stack([found[name] for name in names])
 
-    chunk = chunk_size(8 * periods * length)
-    simulated = traced_afresh(lambda: map_in_chunks(jax.checkpoint(statistics), keys, chunk))
-    return AnnualMoments(simulated, observed, names, length, note)
+    simulated = traced_afresh(lambda: map_in_chunks(jax.checkpoint(statistics), keys, chunk_size(8 * MONTHS * length)))
+    note = f"Consumption and dividends are summed within each year, and the price is that at its end. {note}"
+    return AnnualMoments(StatisticsTable.of(simulated, names, length, _statistics(columns), note), tuple(columns))
 
 
-def _observed_statistics(data: Any) -> tuple[Array, tuple[str, ...], int]:
-    """The statistics of the user's annual columns, the names of those, and the number of years."""
+def _columns(data: Any) -> dict[str, Array]:
+    """The user's annual columns."""
     sample = Sample(data)
     positions = sample.assemble(range(len(sample.shapes)))
     require(isinstance(positions, Mapping) and bool(positions), f"`data` needs columns among {listing(SERIES)}.")
@@ -164,4 +150,4 @@ def _observed_statistics(data: Any) -> tuple[Array, tuple[str, ...], int]:
         all(column.shape == (len(columns[0]),) for column in columns) and len(columns[0]) >= _FEWEST_YEARS,
         f"The columns of `data` must each have one number a year, for the same {_FEWEST_YEARS} or more years.",
     )
-    return _statistics(jnp.stack(columns)), names, len(columns[0])
+    return dict(zip(names, columns, strict=True))

@@ -13,6 +13,7 @@ from jax import Array
 
 from darkmatter_jax.covariance import HAC, Covariance
 from darkmatter_jax.economies.annual import AnnualMoments, annual_moments, to_years
+from darkmatter_jax.economies.annual_model import annual_model
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inference.moment_tests import s_test
 from darkmatter_jax.inputs.arrays import as_real
@@ -22,6 +23,7 @@ from darkmatter_jax.measure.fragility import population_fragility
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.measure.simulated import PATHS, PERIODS, simulated_fragility
 from darkmatter_jax.moments.model import Model, require_model
+from darkmatter_jax.moments.simulated import SimulatedModel
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.shapes import Code, Flag
 from darkmatter_jax.solvers.ratios import Claim, Solution
@@ -221,6 +223,31 @@ class Economy(eqx.Module):
         return self.checked(to_years(self.for_annual_data().simulate(key, periods * (years + 1)), periods))
 
     @suggests_keywords
+    def annual_model(
+        self, statistics: Any = "standard", *, samples: int | None = None, key: Array | None = None, years: int = 89
+    ) -> SimulatedModel:
+        """The economy as a model of annual data, with hidden states and no added noise.
+
+        Statistics that this calibration makes constant or redundant are dropped, and parameters that the rest cannot
+        identify are fixed. Every result names both.
+
+        Args:
+            statistics: ``"standard"``, ``"short"`` or ``"forecasts"``; or a pair of functions from the columns of
+                ``simulate_annual`` to dicts of statistics, of the fundamentals and of prices.
+            samples: How many samples to simulate. The default aims at a Monte Carlo error of about 5%.
+            key: The JAX random key of the simulated shocks.
+            years: The length of sample at which those choices are made. The model takes data of any length.
+
+        Returns:
+            A ``SimulatedModel``, for ``dm.fragility``, ``dm.gmm``, ``dm.statistics_table`` and the rest.
+
+        Example:
+            >>> economy = Habit()  # doctest: +SKIP
+            >>> print(dm.fragility(economy.annual_model(), economy.params, us_annual()))  # doctest: +SKIP
+        """
+        return annual_model(self, statistics, require_count("years", years, 20), samples, key)
+
+    @suggests_keywords
     def annual_moments(
         self, key: Array, data: Any = None, *, years: int | None = None, samples: int = 200
     ) -> AnnualMoments:
@@ -232,7 +259,7 @@ class Economy(eqx.Module):
             years: The length of each sample. By default that of ``data``, or else 1,000.
             samples: How many samples to simulate.
         """
-        return annual_moments(self.simulate_annual, self.periods_per_year or 1, key, data, years, samples, self.note)
+        return annual_moments(self.simulate_annual, key, data, years, samples, self.note)
 
     def baseline_test(self, data: Any) -> HypothesisTest:
         """The S test that the baseline's moments hold in ``data`` at this calibration. Prices play no part."""

@@ -1,6 +1,7 @@
 """Each statistic in the data, beside its distribution in samples simulated from a model."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -48,6 +49,15 @@ class StatisticsTable(Printable):
     roles: tuple[str, ...] = eqx.field(static=True)
     rows: int = eqx.field(static=True)
     note: str = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls, simulated: Array, names: tuple[str, ...], rows: int, observed: Mapping[str, Any], note: str
+    ) -> "StatisticsTable":
+        """The table of statistics that have no roles. The data may lack some."""
+        values = jnp.array([observed.get(name, np.nan) for name in names])
+        status = first_failure((jnp.isnan(simulated).all(), Status.NOT_FINITE))
+        return cls(simulated, values, np.nan * values, status, names, ("",) * len(names), rows, note.strip())
 
     @property
     def _xp(self) -> Any:
@@ -118,7 +128,7 @@ class StatisticsTable(Printable):
 
         rows: list[list[str]] = []
         for index, (name, role) in enumerate(zip(self.names, self.roles, strict=True)):
-            if not index or role != self.roles[index - 1]:
+            if role and (not index or role != self.roles[index - 1]):
                 rows.append([f"{_HEADINGS[role]}:", *[""] * len(columns)])
             rows.append([name, *(cell(header, column[name]) for header, column in columns.items())])
         samples = len(self.simulated)

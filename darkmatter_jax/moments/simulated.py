@@ -27,6 +27,7 @@ from darkmatter_jax.moments.targets import Targets
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.fingerprints import Feature
 from darkmatter_jax.runtime.jaxprs import needed_variables
+from darkmatter_jax.runtime.pytrees import content
 from darkmatter_jax.runtime.randomness import USE_THE_KEY, hold_same_numbers
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.shapes import Mean
@@ -40,6 +41,7 @@ _FEWEST_SAMPLES = 4
 _MOST_SAMPLES = 10**9
 # Not a seed that a user would give to the data.
 _SEED = 2_718_281_828
+_repeatable: collections.deque[int] = collections.deque(maxlen=16)
 
 
 class Names(NamedTuple):
@@ -207,12 +209,18 @@ class SimulatedModel(SourceModel):
             rough = frozenset(range(len(layout.names)))
         # Differences need no derivative rules, but a solver's check must still give NaN and not raise.
         may_raise = Feature.CHECK in features and Feature.REVERSE_RULE not in features
-        program = traced(differentiable=may_raise or rough.isdisjoint(signature.free or rough))
+        by_autodiff = rough.isdisjoint(signature.free or rough)
+        needs_rules = may_raise or (by_autodiff and not features.isdisjoint({Feature.FORWARD_RULE, Feature.OPEN_LOOP}))
+        # A second trace shows up numbers from another generator. An earlier call's trace serves as well.
+        digest = _digest(first)
+        program = traced(differentiable=needs_rules) if needs_rules or digest not in _repeatable else first
         jaxpr = program.code.jaxpr
         require(
             jaxpr.invars[0] in needed_variables(jaxpr, jaxpr.outvars) and hold_same_numbers(first, program),
             f"The simulated samples would repeat the same shocks. {USE_THE_KEY}",
         )
+        if digest is not None:
+            _repeatable.append(digest)
         return Simulator(program, bits, layout, signature.free, rough, jumping), described[-1]
 
     def source(
@@ -237,6 +245,10 @@ class SimulatedModel(SourceModel):
         return simulation if values.ndim > 1 else simulation.tangent(values), sample
 
 
+def _digest(program: Program) -> int | None:
+    return None if is_traced(program) else hash((program.code, *map(content, jax.tree.leaves(program))))
+
+
 def _joined(first: Statistics, second: Statistics) -> Statistics:
     return lambda sample: _named(first, sample, "restrictions") | _named(second, sample, "restrictions")
 
@@ -247,6 +259,13 @@ def _named(statistics: Statistics, sample: Any, title: str) -> dict[Any, Array]:
         if block is None or isinstance(block, Mapping | str) or jnp.iscomplexobj(jnp.asarray(block)):
             raise TypeError(f"Statistic {name!r} is a {type(block).__name__}. Return a dict of real numbers.")
     return {name: jnp.asarray(block, float) for name, block in blocks.items()}
+
+
+def by_element(statistics: Statistics, sample: Any) -> dict[str, Array]:
+    """A sample's statistics, with each element of an array under a name of its own."""
+    blocks = _named(statistics, sample, "statistics")
+    values = [value for block in blocks.values() for value in (block.ravel() if block.ndim else [block])]
+    return dict(zip(_names(blocks), values, strict=True))
 
 
 def _names(blocks: Mapping[Any, Any]) -> tuple[str, ...]:

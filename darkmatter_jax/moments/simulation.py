@@ -130,8 +130,9 @@ class SimulatedTangent(Tangent):
         if is_direct():
             return self
         simulation = self.simulation
-        moving = lax.stop_gradient(simulation.moments.values) + _drift(self.moments.values_at(point))
-        change = _change(simulation.samples, simulation.simulator, moving, simulation.leeway, self.reach)
+        anchor = lax.stop_gradient(simulation.moments)
+        moving = anchor.values + _drift(self.moments.values), anchor.point + _drift(point)
+        change = _change(simulation.samples, simulation.simulator, *moving, simulation.leeway, self.reach)
         matrix = self.estimate.matrix + self.size * simulation.multiple * change.covariance
         # The slopes already move the mean with the free parameters.
         shift = change.mean + lax.stop_gradient(self.slopes) @ _drift(point)
@@ -223,7 +224,7 @@ class _Change(NamedTuple):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _change(samples: int, simulator: Simulator, values: Values, leeway: Leeway, reach: Point) -> _Change:
+def _change(samples: int, simulator: Simulator, values: Values, point: Point, leeway: Leeway, reach: Point) -> _Change:
     """Zero, with the derivative of a summary. So the further simulations run only if something is differentiated."""
     size = len(leeway.variances)
     return _Change(jnp.zeros(size), jnp.zeros((size, size)), jnp.zeros((size, len(reach))))
@@ -231,37 +232,45 @@ def _change(samples: int, simulator: Simulator, values: Values, leeway: Leeway, 
 
 def _change_jvp(samples: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Change, _Change]:
     zero = _change(samples, *primals)
-    simulator, values, leeway, found = primals
-    leaves, structure = jax.tree.flatten((simulator, values))
-    changes = jax.tree.leaves(tangents[:2])
+    simulator, values, point, leeway, found = primals
+    free = np.array(simulator.free, dtype=int)
+    leaves, structure = jax.tree.flatten(primals[:3])
+    changes = jax.tree.leaves(tangents[:3])
     moving = [index for index, change in enumerate(changes) if not isinstance(change, SymbolicZero)]
 
     def summary(simulator: Simulator, values: Values) -> _Change:
         return _Change(*summarise(simulator, samples, values, steps_within(simulator, found))[:3])
 
     def of_moving(*moved: Array) -> _Change:
-        return summary(*structure.unflatten((dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))).values()))
+        given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+        simulator, values, point = structure.unflatten(given.values())
+        return summary(simulator, jnp.asarray(values).at[free].set(point))
 
     if not moving:
         return zero, zero
     if not simulator.rough:
         return zero, jax.jvp(of_moving, [leaves[index] for index in moving], [changes[index] for index in moving])[1]
-    if moving != [len(leaves) - 1]:
+    if moving[0] < len(leaves) - 2:
         raise TypeError(
             "The simulator has a jump or a kink, so it can be differentiated only in its parameters. Put the value in "
             "`params`, and name it in `fixed`."
         )
 
-    everything = simulator.with_free(tuple(range(len(values))))
-    guess = jnp.zeros(len(values)).at[np.array(simulator.free, dtype=int)].set(found)
-    steps = steps_within(everything, reach(everything, samples, values, leeway.for_curvature, guess))
+    # Each parameter that moves costs two more simulations, so the fixed ones are left out unless they do.
+    positions = np.arange(len(values)) if moving[0] == len(leaves) - 2 else free
+    pairs = zip(changes[-2:], (values, point), strict=True)
+    in_values, in_point = (jnp.zeros(len(at)) if isinstance(change, SymbolicZero) else change for change, at in pairs)
+    outer = simulator.with_free(tuple(positions.tolist()), by_differences=True)
+    guess = jnp.zeros(len(values)).at[free].set(found)[positions]
+    steps = steps_within(outer, reach(outer, samples, values, leeway.for_curvature, guess))
 
     def difference(move: Array) -> _Change:
         sides = lax.map(lambda side: summary(simulator, values + side * move), jnp.array([1.0, -1.0]))
         return jax.tree.map(lambda pair: (pair[0] - pair[1]) / (2 * move.sum()), sides)
 
-    slopes = lax.map(difference, jnp.diag(steps))
-    return zero, jax.tree.map(lambda slope: jnp.tensordot(changes[-1], slope, 1), slopes)
+    slopes = lax.map(difference, steps[:, None] * np.eye(len(values))[positions])
+    change = in_values.at[free].set(in_point, unique_indices=True)[positions]
+    return zero, jax.tree.map(lambda slope: jnp.tensordot(change, slope, 1), slopes)
 
 
 _change.defjvp(_change_jvp, symbolic_zeros=True)
