@@ -34,13 +34,12 @@ class Case:
         truth: From the data to a known digest, for a case that no peer checks.
         digest: From an answer to what is compared, such as the quantiles of random draws. It is not timed.
         tolerance: The error allowed in each array, relative to its largest element; or a function of the data.
-        looser: The tolerances of peers that stop early, by name.
+        looser: The tolerances of peers that stop early or simulate, by name.
         work: From an answer to how many of ``unit`` it is worth. Speeds are compared as work a second.
         interfaces: Those that apply, from ``interfaces.INTERFACES``.
         lanes: The most problems under ``vmap``, a power of two. A sweep runs the square of this.
         batched: Whether the data is a batch already, for ``vmap`` and ``sweep`` to run along.
         targets: The least ratio of speeds, by size or by (size, interface). It is 2 at the usual size unless given.
-        quick: The interfaces that ``--quick`` runs, by size.
     """
 
     name: str
@@ -51,7 +50,7 @@ class Case:
     truth: Callable | None = None
     digest: Callable = lambda answer: answer
     tolerance: float | Callable = 1e-7
-    looser: Mapping[str, float] = field(default_factory=dict)
+    looser: Mapping[str, float | Callable] = field(default_factory=dict)
     work: Callable = lambda answer: 1
     unit: str = "calls"
     interfaces: tuple[str, ...] = ("direct", "jit", "vmap", "sweep")
@@ -60,12 +59,12 @@ class Case:
     targets: Mapping[Any, float | None] = field(default_factory=dict)
     quick: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
-    def rows(self, quick=False):
+    def rows(self):
         """Each (size, interface) to measure. Only the main sizes are batched, since the others can be vast."""
         return [
             (size, interface)
             for size in self.sizes
-            for interface in (self.quick.get(size, ()) if quick else self.interfaces)
+            for interface in self.interfaces
             if size in MAIN_SIZES or interface not in ("vmap", "sweep")
         ]
 
@@ -73,7 +72,8 @@ class Case:
         return self.targets.get((size, interface), self.targets.get(size, _USUAL_TARGET if size == "usual" else None))
 
     def tolerance_for(self, peer, data):
-        return self.looser.get(peer, self.tolerance(data) if callable(self.tolerance) else self.tolerance)
+        tolerance = self.looser.get(peer, self.tolerance)
+        return tolerance(data) if callable(tolerance) else tolerance
 
 
 def tenfold(dimension, small, usual, **shared):

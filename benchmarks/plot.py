@@ -1,9 +1,8 @@
 """The results as a picture: speed, compile time and memory for each row, with the worst gaps on top."""
 
-from case import REFERENCE
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
-from tables import label, margin, ranked
+from tables import label, margin, package, ranked
 
 _SHORT, _MET, _NEUTRAL = "#d55e00", "#0072b2", "#888888"
 
@@ -18,8 +17,8 @@ def _speeds(axes, rows):
     def ratio_if(short):
         return lambda row: row["ratio"] and (margin(row) < 1) == short and row["ratio"]
 
-    def beside_a_peer(row):
-        return row["against"] != REFERENCE and row["ratios"].get(REFERENCE)
+    def against_a_package(row):
+        return row["ratios"].get(package(row))
 
     axes.set_xscale("log")
     axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: f"{x:g}×"), minor_formatter=NullFormatter())
@@ -30,7 +29,7 @@ def _speeds(axes, rows):
     _dots(axes, rows, ratio_if(True), "short of the target, or of parity", color=_SHORT)
     _dots(axes, rows, ratio_if(False), "meets it", color=_MET)
     _dots(axes, rows, lambda row: row["target"], "target", color="black", marker="|")
-    _dots(axes, rows, beside_a_peer, "against the reference", color=_NEUTRAL, marker=".")
+    _dots(axes, rows, against_a_package, "against the fastest package", color=_NEUTRAL, marker=".")
 
 
 def draw(results, path):
@@ -43,7 +42,7 @@ def draw(results, path):
     memory.barh(range(len(rows)), [row["process_mb"] or 0 for row in rows], color=_NEUTRAL)
     speed.set_yticks(range(len(rows)), map(label, rows), fontsize=8)
     speed.set_ylim(max(len(rows), 1) - 0.4, -0.6)
-    titles = "Times as fast as the fastest peer, else the reference", "Compile, s", "Peak of the process, MB"
+    titles = "Times as fast as the fastest contender", "Compile, s", "Peak of the process, MB"
     for axes, title in zip(panels, titles, strict=True):
         axes.set_title(title, fontsize=10)
         axes.tick_params(axis="x", labeltop=True)

@@ -58,8 +58,32 @@ def slopes(p, d):
 def two_step(d):
     import darkmatter_jax as dm
 
-    fit = dm.gmm(moments, start(d), d, "two-step", dm.Robust(center=False))
+    fit = dm.gmm(moments, start(d), d, "two-step", dm.Robust(center=False), errors="textbook")
     return fit.params, fit.se
+
+
+def uncentred(g):
+    return g.T @ g / len(g)
+
+
+def gauss_newton(d, first=None, covariance=uncentred, most_weights=2):
+    """GMM as a good NumPy user writes it for one model: an analytic Jacobian, full steps and no safeguards."""
+    point = start(d) if first is None else first
+    weight = np.eye(d["z"].shape[1])
+    for _ in range(most_weights):
+        previous = point
+        for _ in range(100):
+            fitted = np.exp(d["x"] @ point)
+            jacobian = d["z"].T @ (d["x"] * fitted[:, None])
+            weighted = jacobian.T @ weight
+            step = np.linalg.solve(weighted @ jacobian, weighted @ ((d["y"] - fitted) @ d["z"]))
+            point = point + step
+            if np.abs(step).max() < 1e-7:
+                break
+        weight = np.linalg.inv(covariance(moments(point, d)))
+        if np.abs(point - previous).max() < 1e-7:
+            break
+    return point, np.sqrt(len(d["y"]) * np.diag(np.linalg.inv(jacobian.T @ weight @ jacobian)))
 
 
 def in_statsmodels(d, first=None, maxiter=2, analytic=False):

@@ -9,7 +9,7 @@ import blas
 import footprint
 import jax
 import numpy as np
-from case import REFERENCE, Absent, Timed
+from case import Absent, Timed
 from interfaces import IN_A_CHILD, INTERFACES
 
 _SECONDS_EACH, _LONG_SECONDS = 0.2, 0.6
@@ -114,8 +114,7 @@ def measure(case, size, interface):
     }
     warm, rate = times[None], rates.pop(None)
     ratios = {name: rate / theirs for name, theirs in rates.items()}
-    # The reference is the yardstick only where no other package does the work.
-    against = min(ratios, key=lambda name: (name == REFERENCE, ratios[name]), default=None)
+    against = min(ratios, key=ratios.get, default=None)
     return {
         **row,
         **figures,

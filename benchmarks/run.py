@@ -18,6 +18,7 @@ import timing  # noqa: F401  # isort: skip
 import setting
 import tables
 from cases import CASES
+from catalogue import QUICK
 from interfaces import INTERFACES
 from processes import isolated
 from row import heading, measure
@@ -49,9 +50,10 @@ def _selected(parser, options):
             parser.error(f"there is no {feature!r}. The cases are {', '.join(CASES)}")
     rows = [
         (name, size, interface)
-        for name, case in CASES.items()
+        for name in (QUICK if options.quick else CASES)
         if any(_belongs(name, feature) for feature in options.only or [name])
-        for size, interface in case.rows(options.quick)
+        for size, interface in CASES[name].rows()
+        if not options.quick or (size == "usual" and interface in QUICK[name])
         if size in (options.sizes or [size]) and interface in (options.interfaces or [interface])
     ]
     return rows or parser.error("no row fits all these options. See --list")

@@ -1,6 +1,10 @@
-"""The results as Markdown, with the worst gaps first."""
+"""The results as Markdown: a summary, and then the details with the worst gaps first."""
 
+from catalogue import TITLES
 from tabulate import tabulate
+
+_PACKAGES = ("statsmodels", "linearmodels", "arch", "R ")
+_HEADINGS = {"jit": "`jit`", "vmap": "`vmap`", "sweep": "`sweep`", "device": "Direct, JAX arrays"}
 
 
 def margin(row):
@@ -13,6 +17,11 @@ def ranked(rows):
     return sorted((row for row in rows if row.get("ratio")), key=margin)
 
 
+def package(row):
+    """The fastest contender that is a published package, and not NumPy written for the occasion."""
+    return min((name for name in row["ratios"] if name.startswith(_PACKAGES)), key=row["ratios"].get, default=None)
+
+
 def label(row):
     return f"{row['case']}, {row['size']}, {row['interface']}"
 
@@ -22,10 +31,39 @@ def figure(value):
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _shape(row):
+    return ", ".join(f"{n:,} {dimension}" for dimension, n in row["shape"].items())
+
+
 def _identity(row):
-    shape = [f"{n:,} {dimension}" for dimension, n in row["shape"].items()]
     lanes = f" × {row['lanes']:,}" if row.get("lanes", 1) > 1 else ""
-    return {"Case": row["case"], "Size": row["size"], "Interface": row["interface"] + lanes, "Shape": ", ".join(shape)}
+    return {"Case": row["case"], "Size": row["size"], "Interface": row["interface"] + lanes, "Shape": _shape(row)}
+
+
+def _ratio(value):
+    """Two significant digits, since ratios vary by more than that from run to run."""
+    return "" if value is None else f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def _summary(rows):
+    """One line for each case and size, with a column for each interface."""
+    interfaces = dict.fromkeys(row["interface"] for row in rows if row["ratio"])
+    groups = {}
+    for row in rows:
+        groups.setdefault((row["case"], row["size"]), []).append(row)
+    for first, *others in groups.values():
+        group = {row["interface"]: row for row in (first, *others)}
+        name = package(first)
+        yield {
+            "Work": TITLES.get(first["case"], first["case"]),
+            "Size": _shape(first),
+            "Compile, s": f"{first['compile_seconds']:.1f}",
+            "Warm, ms": figure(1e3 * first["warm_seconds"]),
+            "Fastest contender": "; ".join(dict.fromkeys(row["against"] or "" for row in group.values())),
+            **{_HEADINGS.get(way, way.capitalize()): _ratio(group.get(way, {}).get("ratio")) for way in interfaces},
+            "Fastest package": name or "",
+            "Against it": " / ".join(_ratio(row["ratios"].get(name)) for row in group.values()) if name else "",
+        }
 
 
 def _speed(row):
@@ -83,10 +121,16 @@ def markdown(results):
             [_identity(row) | {"Why": row["failure"]} for row in results["rows"] if row["failure"]],
         ),
         *_section(
+            "Summary",
+            "Under each interface is how many times as fast we are as the fastest contender, so below 1 we are slower. "
+            "The last column has the same ratios against the fastest package. Times are those of the first interface "
+            "with a ratio.",
+            list(_summary(rows)),
+        ),
+        *_section(
             "Speed, worst first",
-            "Warm, against the fastest peer, or else the reference, on one BLAS thread or on all, whichever is faster. "
-            "The gap is the speed-up still needed to reach the "
-            "target, or parity where there is none.",
+            "Warm, against the fastest contender, on one BLAS thread or on all, whichever is faster. The gap is the "
+            "speed-up still needed to reach the target, or parity where there is none.",
             [_speed(row) for row in ranked(rows)],
         ),
         *_section(

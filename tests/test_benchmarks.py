@@ -28,11 +28,18 @@ def test_the_command_writes_its_json_table_and_plot(tmp_path):
     (row,) = results["rows"]
     assert results["device"]
     assert results["versions"]["numpy"] == np.__version__
-    assert (row["failure"], row["checked"], row["against"]) == (None, True, "statsmodels")
+    assert (row["failure"], row["checked"]) == (None, True)
+    assert row["ratio"] == row["ratios"][row["against"]] == min(row["ratios"].values())
     assert set(row["ratios"]) == {"statsmodels", "reference"}
     assert {"warm_seconds", "compile_seconds", "process_mb", "call_mb"} <= set(row)
     assert "long_run_covariance/robust" in (tmp_path / "results.md").read_text(encoding="utf-8")
     assert (tmp_path / "results.png").stat().st_size
+
+
+def test_the_quick_rows_and_the_titles_name_real_cases(run):
+    assert set(run.QUICK) <= set(run.tables.TITLES) <= set(run.CASES)
+    for name, interfaces in run.QUICK.items():
+        assert {("usual", interface) for interface in interfaces} <= set(run.CASES[name].rows())
 
 
 @pytest.mark.parametrize("error", [1e-4, np.nan])

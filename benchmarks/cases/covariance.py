@@ -1,6 +1,6 @@
 """Long-run covariances. Every contender subtracts the means itself."""
 
-from case import REFERENCE, USUAL_CALL, Case
+from case import REFERENCE, Case
 from processes import in_r
 
 import darkmatter_jax as dm
@@ -80,7 +80,6 @@ CASES = [
             "arch": in_arch("Bartlett", LAGS),
             REFERENCE: lambda d: reference.hac(d["g"], "bartlett", LAGS + 1).matrix,
         },
-        quick=USUAL_CALL,
     ),
     Case(
         "long_run_covariance/quadratic-spectral",
@@ -117,6 +116,5 @@ CASES = [
         ours(dm.HAC()),
         {REFERENCE: lambda d: reference.hac(d["g"]).matrix},
         lanes=32,
-        quick=USUAL_CALL,
     ),
 ]

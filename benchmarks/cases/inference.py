@@ -1,6 +1,6 @@
 """The S, K and C tests and confidence sets. No package has them, so the yardstick is NumPy on the reference."""
 
-import itertools
+from functools import partial
 
 import numpy as np
 import regression
@@ -9,6 +9,7 @@ from regression import moments, start, truth
 from scipy import optimize
 
 import darkmatter_jax as dm
+from cases.covariance import LAGS
 from cases.estimators import SIZES
 from cases.measure import MODEL
 from darkmatter_jax import reference
@@ -42,6 +43,21 @@ def numpy_c(d):
         method="lm",
     )
     return fit.statistic - 2 * baseline.cost
+
+
+def numpy_set(problem, chunk):
+    """The S statistics with Newey-West covariances, for a few points of the grid at a time."""
+    d, axes = problem
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
+    instruments = np.ascontiguousarray(d["z"].T)
+    statistics = []
+    for first in range(0, len(points), chunk):
+        g = instruments * (d["y"] - np.exp(points[first : first + chunk] @ d["x"].T))[:, None]
+        mean = g.mean(axis=-1, keepdims=True)
+        g -= mean
+        one_side = sum((1 - lag / (LAGS + 1)) * (g[..., lag:] @ g[..., :-lag].mT) for lag in range(1, LAGS + 1))
+        statistics.append(mean.mT @ np.linalg.solve(g @ g.mT + one_side + one_side.mT, mean))
+    return len(d["y"]) ** 2 * np.concatenate(statistics).ravel()
 
 
 def with_grid(rng, points, **shape):
@@ -78,12 +94,8 @@ CASES = [
         "confidence_set",
         tenfold("points", 50, 500, **SIZES["usual"]),
         with_grid,
-        lambda problem: dm.confidence_set(moments, problem[1], problem[0]).statistics,
-        {
-            REFERENCE: lambda problem: np.array(
-                [numpy_s(np.array(p), problem[0]) for p in itertools.product(*problem[1])]
-            )
-        },
+        lambda problem: dm.confidence_set(moments, problem[1], problem[0], "s", dm.HAC(lags=LAGS)).statistics,
+        {f"NumPy, {chunk} at a time": partial(numpy_set, chunk=chunk) for chunk in (8, 32)},
         work=np.size,
         unit="points",
         lanes=2,

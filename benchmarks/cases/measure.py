@@ -1,6 +1,5 @@
-"""The information, the fragility and its bootstrap interval."""
+"""The information, the fragility and its interval."""
 
-import jax
 import numpy as np
 import regression
 from case import REFERENCE, Case, tenfold
@@ -8,7 +7,6 @@ from regression import baseline_moments, moments, truth
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
-from darkmatter_jax.reference.measure import compare_models
 
 MODEL = dm.Model(regression.baseline, regression.restrictions)
 SIZES = tenfold("rows", 200, 1000, moments=10, parameters=4)
@@ -27,25 +25,13 @@ def shared_fields(result):
     return result.eigenvalues, result.direction, result.by_parameter, *others
 
 
-def to_resample(rng, replications, **shape):
-    return regression.sample(rng, **shape), np.array(rng.integers(2**31)), replications
+def numpy_fragility(d):
+    return reference.fragility(moments, truth(d), d, baseline_moments(d))
 
 
-def bootstrap(problem):
-    d, seed, replications = problem
-    return dm.fragility_interval(MODEL, truth(d), d, key=jax.random.key(seed), replications=replications).draws
-
-
-def numpy_bootstrap(problem):
-    """Circular blocks. The rows are independent, so the library too takes no filter and the shortest blocks."""
-    d, seed, replications = problem
-    rng, g, slopes = np.random.default_rng(int(seed)), moments(truth(d), d), regression.slopes(truth(d), d)
-    rows, length, draws = len(g), int(np.ceil(len(g) ** (1 / 3))), []
-    for _ in range(replications):
-        picks = (rng.integers(rows, size=(rows // length + 1, 1)) + np.arange(length)).ravel()[:rows] % rows
-        jacobian, covariance = d["z"][picks].T @ slopes[picks] / rows, reference.hac(g[picks]).matrix
-        draws.append(compare_models(jacobian, covariance, baseline_moments(d), 0).eigenvalues[0])
-    return np.array(draws)
+def interval(d):
+    result = dm.fragility_interval(MODEL, truth(d), d)
+    return result.estimate, result.low, result.high
 
 
 CASES = [
@@ -65,21 +51,18 @@ CASES = [
         },
         regression.sample,
         lambda d: dm.fragility(MODEL, truth(d), d),
-        {REFERENCE: lambda d: reference.fragility(moments, truth(d), d, baseline_moments(d))},
+        {REFERENCE: numpy_fragility},
         digest=shared_fields,
         lanes=32,
-        quick={"usual": ("direct", "sweep")},
     ),
+    # Nothing else computes this interval, so it has no ratio. Its estimate is checked, and that its ends are in order.
     INTERVAL := Case(
         "fragility_interval",
-        tenfold("rows", 200, 500, moments=6, parameters=3, replications=999),
-        to_resample,
-        bootstrap,
-        {REFERENCE: numpy_bootstrap},
-        digest=lambda draws: tuple(np.quantile(draws, [0.25, 0.5, 0.75])),
-        tolerance=lambda problem: 2 / np.sqrt(problem[2]),
-        work=len,
-        unit="resamples",
+        tenfold("rows", 200, 500, moments=6, parameters=3),
+        regression.sample,
+        interval,
+        truth=lambda d: (numpy_fragility(d).eigenvalues[0], 1.0),
+        digest=lambda answer: (answer[0], float(1 <= answer[1] < answer[2] < np.inf)),
         lanes=2,
     ),
 ]

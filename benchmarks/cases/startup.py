@@ -21,7 +21,7 @@ def bill_rate_eigenvalues():
     return dm.fragility(economy.model, fit.params, economy.data).eigenvalues
 
 
-def command(economy, eigenvalues, **options):
+def command(economy, eigenvalues):
     return Case(
         f"darkmatter/{economy}",
         {"usual": {}},
@@ -29,7 +29,6 @@ def command(economy, eigenvalues, **options):
         lambda _: np.array(python("-m", "darkmatter_jax", economy, "--json")["eigenvalues"]),
         truth=lambda _: eigenvalues(),
         interfaces=("command",),
-        **options,
     )
 
 
@@ -43,8 +42,7 @@ CASES = [
         tolerance=2e-3,
         interfaces=("process",),
         targets={"usual": 0.5},
-        quick={"usual": ("process",)},
     ),
     command("bill-rate", bill_rate_eigenvalues),
-    command("disaster", lambda: dm.models.RareDisaster().fragility().eigenvalues, quick={"usual": ("command",)}),
+    command("disaster", lambda: dm.models.RareDisaster().fragility().eigenvalues),
 ]

@@ -68,7 +68,7 @@ CASES = [
         lambda count: dm.sweep(_mean_of_twenty, {"unused": [0]}, key=jax.random.key(0), replications=count).values,
         truth=lambda count: 1 / 20,
         digest=np.var,
-        tolerance=lambda count: 6 / np.sqrt(count),
+        tolerance=lambda count: 3 * np.sqrt(2 / count),
         **_SHARED | {"work": np.size, "unit": "runs"},
     ),
 ]

@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from case import REFERENCE, USUAL_CALL, Case, tenfold
+from case import REFERENCE, Case, tenfold
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
@@ -49,6 +49,17 @@ def profile(rng, rows, moments, points=None):
     return 0.1 * rng.normal(size=moments if points is None else (points, moments)), rng.normal(size=(rows, moments))
 
 
+def bare_likelihood(points, x):
+    g = location(points[..., None, :], x)
+    exponents = (g @ bare_newton(g)[..., None])[..., 0]
+    return exponents.sum(axis=-1) - len(x) * np.log(np.exp(exponents).mean(axis=-1))
+
+
+def likelihoods_in_chunks(d, chunk):
+    points, x = d
+    return np.concatenate([bare_likelihood(points[first : first + chunk], x) for first in range(0, len(points), chunk)])
+
+
 LIKELIHOOD_PEERS = {REFERENCE: lambda d: reference.log_likelihood(location, *d)}
 BATCH = Case(
     "tilt/batch",
@@ -61,8 +72,7 @@ BATCH = Case(
     unit="tilts",
     interfaces=("device", "direct", "jit", "vmap", "sweep"),
     batched=True,
-    targets=dict.fromkeys(_BATCHES, 2) | {("small", "device"): 4, ("usual", "device"): 3, ("large", "device"): 2.5},
-    quick=dict.fromkeys(("small", "usual", "large", "widest"), ("device",)),
+    targets=dict.fromkeys(_BATCHES, 2) | {("small", "device"): 3, ("usual", "device"): 2.5, ("large", "device"): 3},
 )
 CASES = [
     Case(
@@ -72,7 +82,6 @@ CASES = [
         BATCH.ours,
         {"bare NumPy": bare_newton, REFERENCE: BATCH.peers[REFERENCE]},
         interfaces=("direct", "jit"),
-        quick=USUAL_CALL,
     ),
     BATCH,
     Case(
@@ -80,14 +89,15 @@ CASES = [
         tenfold("rows", 100, 500, moments=5),
         profile,
         lambda d: dm.log_likelihood(location, *d),
-        LIKELIHOOD_PEERS,
+        LIKELIHOOD_PEERS | {"bare NumPy": lambda d: bare_likelihood(*d)},
     ),
     Case(
         "log_likelihood/batch",
         tenfold("points", 100, 2000, rows=500, moments=5),
         profile,
         lambda d: dm.log_likelihood(location, *d, batched=True),
-        LIKELIHOOD_PEERS,
+        LIKELIHOOD_PEERS
+        | {f"bare NumPy, {chunk} at a time": partial(likelihoods_in_chunks, chunk=chunk) for chunk in (8, 32)},
         work=len,
         unit="points",
         interfaces=("direct", "jit"),

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import fft, signal
+from scipy import fft
 
 # Each kernel's order, the constant of its optimal bandwidth, the growth rate of Newey and West's pilot lags, and the
 # integral of its square.
@@ -121,6 +121,19 @@ def var_filter(u: np.ndarray, prewhiten: bool | str) -> np.ndarray | None:
     return a * min(1, (1 - 1 / n) / np.abs(np.linalg.eigvals(a)).max()) * scales[:, None] / scales
 
 
+def _weighted_products(v: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The sum over lags from 1, and over as many leads, of each weight times the products of rows that far apart."""
+    if len(weights) <= _MOST_DIRECT_LAGS:
+        one_side = sum((w * (v[lag:].T @ v[:-lag]) for lag, w in enumerate(weights, 1)), np.zeros((v.shape[1],) * 2))
+        return one_side + one_side.T
+    length = fft.next_fast_len(len(v) + len(weights), real=True)
+    window = 2 * np.fft.rfft(np.append(0, weights), length).real / length
+    window[1 : (length + 1) // 2] *= 2  # these stand for their negative frequencies too
+    parts = np.fft.rfft(np.ascontiguousarray(v.T), length).view(float)  # real and imaginary, side by side
+    products = (parts * np.repeat(window, 2)) @ parts.T
+    return (products + products.T) / 2
+
+
 def hac(
     g: np.ndarray,
     kernel: str = "quadratic-spectral",
@@ -150,10 +163,6 @@ def hac(
         v = u if overlapping else v
 
     weights = np.trim_zeros(_lag_weights(kernel, np.arange(1, n) / bandwidth), "b")
-    if len(weights) <= _MOST_DIRECT_LAGS:
-        one_side = sum((w * v[lag:].T @ v[:-lag] for lag, w in enumerate(weights, 1)), np.zeros((k, k)))
-    else:
-        one_side = v[1:].T @ signal.fftconvolve(v, weights[:, None], axes=0)[: len(v) - 1]
     lost = 1 + 2 * weights.sum() if widened and center else 0
-    s = (v.T @ v + one_side + one_side.T) / (n - lost)
+    s = (v.T @ v + _weighted_products(v, weights)) / (n - lost)
     return LongRunCovariance(s, float(bandwidth), n / (1 + 2 * weights @ weights))

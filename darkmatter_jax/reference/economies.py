@@ -17,20 +17,25 @@ LONG_RUN_THETA = ("mu_c", "rho", "phi_x", "sigma", "nu", "sigma_w", "mu_d", "phi
 
 def central_jacobian(mean: Callable[[Values], np.ndarray], p: Values, free: Sequence[str]) -> np.ndarray:
     """The derivative of the mean moments by central differences."""
-    steps = {name: 1e-6 * (abs(p[name]) or 1) for name in free}
-    return np.column_stack(
-        [(mean({**p, name: p[name] + h}) - mean({**p, name: p[name] - h})) / (2 * h) for name, h in steps.items()]
+    steps = {name: 1e-6 * np.where(p[name] == 0, 1, np.abs(p[name])) for name in free}
+    return np.stack(
+        [(mean({**p, name: p[name] + h}) - mean({**p, name: p[name] - h})) / (2 * h) for name, h in steps.items()], -1
     )
 
 
-def worst_case(g: np.ndarray, s: np.ndarray, size: int) -> float:
-    """λ₁ when the first ``size`` moments and parameters are the baseline's, and any other parameters are nuisance."""
-    scales = np.sqrt(np.diag(s))
-    g, s = g / scales[:, None], s / np.outer(scales, scales)
-    g = g / np.linalg.norm(g, axis=0)
-    baseline = g[:size, :size].T @ np.linalg.solve(s[:size, :size], g[:size, :size])
-    full_variance = np.linalg.inv(g.T @ np.linalg.solve(s, g))[:size, :size]
-    return 1 / np.linalg.eigvals(full_variance @ baseline).real.min()
+def worst_case(g: np.ndarray, s: np.ndarray, size: int) -> Any:
+    """λ₁ when the first ``size`` moments and parameters are the baseline's, and any other parameters are nuisance.
+
+    Leading axes are a batch.
+    """
+    scales = np.sqrt(np.diagonal(s, axis1=-2, axis2=-1))[..., None]
+    s = s / scales / scales.mT
+    g = g / scales
+    g = g / np.linalg.norm(g, axis=-2, keepdims=True)
+    block = np.s_[..., :size, :size]
+    baseline = g[block].mT @ np.linalg.solve(s[block], g[block])
+    full_variance = np.linalg.inv(g.mT @ np.linalg.solve(s, g))[block]
+    return 1 / np.linalg.eigvals(full_variance @ baseline).real.min(axis=-1)
 
 
 def _normal_excess_return(p: Values) -> Any:
@@ -45,17 +50,21 @@ _Z, _FIRST, _SECOND = np.array(list(itertools.product(range(2), range(3), range(
 _MASSES = np.where(_Z, _EXPONENTIAL[1][_FIRST], _NORMAL[1][_FIRST] / _NORMAL[1].sum()) * _NORMAL[1][_SECOND]
 
 
-def disaster_worst_case(p: Values) -> float:
-    """λ₁ of the rare-disaster economy for θ = (p, ξ), by quadrature."""
+def disaster_worst_case(p: Values) -> Any:
+    """λ₁ of the rare-disaster economy for θ = (p, ξ), by quadrature. Arrays of those two broadcast to a map."""
+    probability, xi = np.broadcast_arrays(p["p"], p["xi"])
+    p = {**p, "p": probability[..., None], "xi": xi[..., None]}
     weights = _MASSES / _NORMAL[1].sum() * np.where(_Z, p["p"], 1 - p["p"])
     size = _EXPONENTIAL[0][_FIRST] / p["xi"]
     hedged_return = _normal_excess_return(p) + p["tau"] * np.sqrt(1 - p["c"] ** 2) * _NORMAL[0][_SECOND]
 
     def moments(p: Values) -> np.ndarray:
-        return np.array([_Z - p["p"], _Z * (size - 1 / p["xi"]), (1 - _Z) * (hedged_return - _normal_excess_return(p))])
+        columns = [_Z - p["p"], _Z * (size - 1 / p["xi"]), (1 - _Z) * (hedged_return - _normal_excess_return(p))]
+        return np.stack(columns, axis=-2)
 
     rows = moments(p)
-    return worst_case(central_jacobian(lambda p: moments(p) @ weights, p, ("p", "xi")), (rows * weights) @ rows.T, 2)
+    g = central_jacobian(lambda p: (moments(p) @ weights[..., None])[..., 0], p, ("p", "xi"))
+    return worst_case(g, (rows * weights[..., None, :]) @ rows.mT, 2)
 
 
 class LongRunSolution(NamedTuple):

@@ -4,6 +4,7 @@ Prices are found in levels by one linear solve, and wealth by Newton's method in
 neither γ nor ψ can be 1. Parameters are dicts with the names that the engine uses.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,19 +16,28 @@ Values = Mapping[str, Any]
 Expectation = Callable[[np.ndarray], np.ndarray]
 """From weights on each node's outcomes, the matrix that takes a function's values to those weighted sums."""
 
+_NODES = (9, 24)
+_REACH = (8, 12)
+_LEGENDRE = legendre.leggauss(18)
+
 
 def _points(count: int) -> np.ndarray:
     return np.cos(np.pi * (np.arange(count) + 0.5) / count)
 
 
+@functools.cache
+def _to_coefficients(count: int) -> np.ndarray:
+    return np.linalg.inv(chebyshev.chebvander(_points(count), count - 1))
+
+
 def _interpolation(position: np.ndarray, count: int) -> np.ndarray:
     """The weights on the values at ``count`` Chebyshev points, along a new last axis. The ends go on linearly."""
-    to_coefficients = np.linalg.inv(chebyshev.chebvander(_points(count), count - 1))
     inside = np.clip(position, -1, 1)
     basis = chebyshev.chebvander(inside, count - 1)
-    return basis * (1 + np.multiply.outer(np.abs(position - inside), np.arange(count) ** 2)) @ to_coefficients
+    return basis * (1 + np.multiply.outer(np.abs(position - inside), np.arange(count) ** 2)) @ _to_coefficients(count)
 
 
+@functools.cache
 def _hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
     points, masses = hermite_e.hermegauss(count)
     return points, masses / masses.sum()
@@ -44,29 +54,37 @@ def wealth_ratio(
     probabilities: np.ndarray,
     drift: np.ndarray,
     theta: float,
+    guess: np.ndarray | float,
 ) -> np.ndarray:
     """The log ratio w of wealth to consumption, which solves θw = θ ``drift`` + ln E (1 + exp w′)^θ.
 
     ``following`` interpolates values at the nodes to each node's outcomes. Nodes are on the first axis.
     """
-    w = np.full(len(drift), 6.0)
+    w = np.full(len(drift), guess)
     for _ in range(100):
         payoff = np.logaddexp(0, following(w))
         terms = np.exp(theta * (payoff - w[:, None, None]))
         mean = (probabilities * terms).sum(axis=(1, 2))
         slopes = expectation(terms * -np.expm1(-payoff)) / mean[:, None]
         step = np.linalg.solve(np.eye(len(w)) - slopes, drift + np.log(mean) / theta)
-        if np.abs(step).max() < 1e-9:
-            return w
+        if np.abs(step).max() < 1e-6:
+            return w + step
         w += step / max(np.abs(step).max() / 2, 1)
     raise ArithmeticError("Wealth has no finite price.")
 
 
-def long_run_prices(p: Values, nodes: tuple[int, int] = (9, 24), reach: tuple[float, float] = (8, 12)) -> np.ndarray:
+def long_run_prices(p: Values, nodes: tuple[int, int] = _NODES, reach: tuple[float, float] = _REACH) -> np.ndarray:
     """The risk-free rate, premium and ln(P/D) at x = 0 and σ̄², with the variance state floored.
 
     ``reach`` is how many stationary deviations of each state the grid spans, from its mean.
     """
+    return solve_long_run(p, nodes, reach)[0]
+
+
+def solve_long_run(
+    p: Values, nodes: tuple[int, int] = _NODES, reach: tuple[float, float] = _REACH, guess: np.ndarray | float = 6.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """``long_run_prices``, and the log wealth ratio at the nodes, which is a good ``guess`` for a nearby economy."""
     mean, floor, gamma, psi = p["sigma"] ** 2, p["variance_floor"], p["gamma"], p["psi"]
     theta = (1 - gamma) / (1 - 1 / psi)
     deviation = p["sigma_w"] / np.sqrt(1 - p["nu"] ** 2)
@@ -81,7 +99,7 @@ def long_run_prices(p: Values, nodes: tuple[int, int] = (9, 24), reach: tuple[fl
     # The variance's shock has a mass on the floor, and Gauss-Legendre nodes above it.
     centre = mean + p["nu"] * (variances[:, None] - mean)
     lowest = np.clip((floor - centre) / p["sigma_w"], -6, 5)
-    points, masses = legendre.leggauss(18)
+    points, masses = _LEGENDRE
     shocks = lowest + (6 - lowest) * (points + 1) / 2
     masses = masses * (6 - lowest) * np.exp(-(shocks**2) / 2)
     masses = np.hstack([special.ndtr(lowest), masses * special.ndtr(-lowest) / masses.sum(axis=1, keepdims=True)])
@@ -101,14 +119,15 @@ def long_run_prices(p: Values, nodes: tuple[int, int] = (9, 24), reach: tuple[fl
         loading = of_consumption + of_dividends * p["phi_dc"]
         return level + (loading**2 + (of_dividends * p["phi_dd"]) ** 2) * variance / 2
 
-    w = wealth_ratio(following, expectation, probabilities, np.log(p["delta"]) + log_mean(1 - gamma, 0) / theta, theta)
+    drift = np.log(p["delta"]) + log_mean(1 - gamma, 0) / theta
+    w = wealth_ratio(following, expectation, probabilities, drift, theta, guess)
     discount = p["delta"] ** theta * np.exp((theta - 1) * (np.logaddexp(0, following(w)) - w[:, None, None]))
     bill = expectation(discount)
     ratio = price_ratio(np.exp(log_mean(-gamma, 1))[:, None] * bill)
     rate = -np.log(bill.sum(axis=1)) - log_mean(-gamma, 0)
     premium = log_mean(0, 1) + np.log((probabilities * (1 + following(ratio))).sum(axis=(1, 2)) / ratio) - rate
     at_mean = np.kron(_interpolation(np.zeros(1), nodes[0]), _interpolation(2 * (mean - floor) / span - 1, nodes[1]))[0]
-    return np.array([at_mean @ rate, at_mean @ premium, np.log(at_mean @ ratio)])
+    return np.array([at_mean @ rate, at_mean @ premium, np.log(at_mean @ ratio)]), w
 
 
 def habit_prices(p: Values, nodes: int = 48, end: float = 400.0) -> np.ndarray:
