@@ -133,6 +133,6 @@ def run_chains(target: Target, mode: Mode, key: Array, chains: int, draws: int) 
     opening = independent_chains(target, mode, key, chains, draws)
     odds = 0.6 / len(_STEP_SIZES) + 0.4 * (_STEP_SIZES == 1)
     unmixed = xp.asarray(opening.draws.status) == Status.NOT_MIXED
-    first = _Round(opening.draws, _Tuning(opening.transport, odds), np.int64(0), unmixed)
+    first = _Round(opening.draws, _Tuning(opening.transport, odds), xp.int64(0), unmixed)
     with progress_bar(chains * count * SEGMENT, "draw", hidden=traced) as bar:
         return repeat(lambda state: state.unfinished, advance, first, reads).draws

@@ -44,7 +44,7 @@ def spread_starts(target: Target, pilot: Point, scale: Point) -> Positions:
     signs = np.where((order == 1) | ((order > 0) & (strata < 0.5)), -1, 1)
     shocks = generator.normal(size=shape) * np.geomspace(0.03, 10, _SCOUTS)[:, None] * (order > 1)
     low, high = target.problem.low, target.problem.high
-    points = signs * pilot + shocks * scale
+    points = pilot * signs + scale * shocks
     outside = (points <= low) | (points >= high)
     strata = (generator.permuted(np.broadcast_to(order, shape), axis=0) + 0.5) / _SCOUTS
     is_even = jnp.isfinite(high - low) & (outside | (order % 2 == 0)) & (order > 0)
@@ -68,7 +68,7 @@ def _quadratic(target: Target, white: MomentMatrix, position: Point) -> _Quadrat
         return -target.log_density(position) if target.exact else -target.log_prior(point) - log_jacobian
 
     def residuals(position: Point) -> Array:
-        return np.sqrt(source.size) * white @ source.mean(target.bounded(position)[0])
+        return white @ source.mean(target.bounded(position)[0]) * source.size**0.5
 
     (value, gradient), (_, curvature) = source.moments.derivatives(jax.value_and_grad(penalty), position)
     if target.exact:

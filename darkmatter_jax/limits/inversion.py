@@ -37,7 +37,7 @@ class _Complex(NamedTuple):
     real: Array
     imag: Array
 
-    def times(self, other: "_Complex | np.ndarray") -> "_Complex":
+    def times(self, other: "_Complex") -> "_Complex":
         return _Complex(
             self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real
         )
@@ -110,7 +110,7 @@ def _log_tail(weights: Array, x: Array) -> tuple[Array, Array, Array]:
     centre, width = _saddle(lax.stop_gradient(weights), upper)
     peak = centre - jnp.sum(jnp.log1p(2 * weights * centre)) / 2
     log_scale, root = _inverse_root(2 * weights * width / (1 + 2 * weights * centre))
-    terms = root.times(_rotation(width * _PATH.imag)).times(_VELOCITY)
+    terms = root.times(_rotation(width * _PATH.imag)).times(_Complex(jnp.real(_VELOCITY), jnp.imag(_VELOCITY)))
     terms = terms.scaled(width * jnp.exp(width * _PATH.real + log_scale))
     s = _Complex(centre + width * _PATH.real, width * _PATH.imag)
     signed_tail = jnp.sum((terms.imag * s.real - terms.real * s.imag) / (s.real**2 + s.imag**2))

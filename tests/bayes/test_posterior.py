@@ -35,6 +35,7 @@ def test_binary_data_gives_the_beta_posterior_and_reports_it():
     assert "exact by quadrature" in str(result)
 
 
+@pytest.mark.slow
 def test_a_prior_that_cuts_the_posterior_off():
     draws, law = coin(log_prior=lambda p: jnp.log(p["m"] > 0.3)).draws["m"], stats.beta(10, 32)
     assert draws.min() > 0.3

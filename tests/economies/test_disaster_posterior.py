@@ -61,6 +61,7 @@ def two_small_disasters():
     return data
 
 
+@pytest.mark.slow
 def test_the_default_prior_does_not_bind_and_further_years_have_the_gamma_information(two_small_disasters):
     baseline = dm.models.disaster_posteriors(ECONOMY, two_small_disasters, key=KEY).baseline
     law = stats.gamma(2, scale=23)
