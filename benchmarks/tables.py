@@ -123,8 +123,8 @@ def markdown(results):
         *_section(
             "Summary",
             "Under each interface is how many times as fast we are as the fastest contender, so below 1 we are slower. "
-            "The last column has the same ratios against the fastest package. Times are those of the first interface "
-            "with a ratio.",
+            "The last column has the same ratios against the fastest package. Times are those of a line's first "
+            "interface, which is the direct call where there is one.",
             list(_summary(rows)),
         ),
         *_section(

@@ -12,7 +12,7 @@ from darkmatter_jax.reference import economies as reference
 # NumPy is quickest on paths that stay in the cache.
 MONTHS = 2**13
 _ERROR_OF_ONE_PATH = 0.16  # relative, so 64 paths have a standard error of 2%
-PATHS = {"small": {"paths": 8}, "usual": {"paths": 64}, "large": {"paths": 640}}
+PATHS = {"small": {"paths": 32}, "usual": {"paths": 64}, "large": {"paths": 640}}
 
 
 def floats(economy):

@@ -126,7 +126,7 @@ def _weighted_products(v: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if len(weights) <= _MOST_DIRECT_LAGS:
         one_side = sum((w * (v[lag:].T @ v[:-lag]) for lag, w in enumerate(weights, 1)), np.zeros((v.shape[1],) * 2))
         return one_side + one_side.T
-    length = fft.next_fast_len(len(v) + len(weights), real=True)
+    length: Any = fft.next_fast_len(len(v) + len(weights), real=True)
     window = 2 * np.fft.rfft(np.append(0, weights), length).real / length
     window[1 : (length + 1) // 2] *= 2  # these stand for their negative frequencies too
     parts = np.fft.rfft(np.ascontiguousarray(v.T), length).view(float)  # real and imaginary, side by side
