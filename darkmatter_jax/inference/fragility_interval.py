@@ -27,8 +27,10 @@ from darkmatter_jax.shapes import Code, Scalar
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed, nan_unless
 
 # No interval is given if so few rows carry a moment, and they are so small a share of the sample.
-_FEWEST_CARRYING_ROWS = 20
+_FEWEST_CARRYING_ROWS = 12
 _LEAST_CARRYING_SHARE = 0.15
+# The worst case is convex in the parameters, so a low estimate understates its own error. Simulation set this margin.
+_UPPER_MARGIN = 1.15
 
 
 class FragilityInterval(Printable):
@@ -95,24 +97,32 @@ def interval_of(
     df = fragility.covariance.df - (signature.baseline_moments - len(signature.theta))
     # The error that normal moments would give is a floor, since heavy tails hide their own variance.
     error = jnp.maximum(jnp.sqrt(sampling.covariance[0, 0] + 1e-300) / (2 * jnp.tanh(angles[0])), df**-0.5)
-    radius = student_critical_value(level, sampling.df) * error
+    # Samples that only just have enough rows are lucky ones, so the interval closes in gradually.
+    spare = _fewest_carrying_rows(source) - _FEWEST_CARRYING_ROWS
+    radius = student_critical_value(level, jnp.minimum(sampling.df, 1 + jnp.maximum(spare, 0) / 2)) * error
     ends = jnp.zeros(2)
     if (restrictions := len(signature.restriction_names) - len(signature.nuisance)) > 0:
-        ends = without_bias(angles[0] + radius * jnp.array([-1, 1]), angles, restrictions, df)
+        ends = without_bias(
+            angles[0] + radius * jnp.array([-1, _UPPER_MARGIN if estimated else 1]), angles, restrictions, df
+        )
         ends = ends.at[1].max(radius)
 
     status = first_failure(
         (fragility.status != Status.OK, fragility.status),
         (jnp.isnan(level), Status.INVALID_INPUT),
-        (isinstance(source, Rows) and _is_too_thin(source).any(), Status.TOO_FEW_ROWS),
+        (spare < 0, Status.TOO_FEW_ROWS),
         (jnp.isnan(ends).any(), Status.NOT_FINITE),
     )
     low, high = nan_unless(status == Status.OK, jnp.cosh(ends) ** 2)
     return FragilityInterval(low, high, jnp.asarray(level, float), fragility, status, estimated)
 
 
-def _is_too_thin(rows: Rows) -> Array:
-    return rows.carrying_rows(rows.point) < jnp.minimum(_FEWEST_CARRYING_ROWS, _LEAST_CARRYING_SHARE * rows.size)
+def _fewest_carrying_rows(source: Any) -> Scalar | float:
+    """The fewest rows behind any moment that most rows leave untouched, or infinity if there is none."""
+    if not isinstance(source, Rows):
+        return np.inf
+    counts = source.carrying_rows(source.point)
+    return jnp.where(counts < _LEAST_CARRYING_SHARE * source.size, counts, jnp.inf).min()
 
 
 def _explain(result: FragilityInterval, source: Any) -> str:

@@ -14,7 +14,7 @@ TESTS = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("path", "words"),
     [
-        ("measure/test_fragility.py", "hang or reference"),
+        ("measure/test_fragility.py", "deadlock or reference"),
         ("estimators/test_gmm.py", "textbook_euler or linearmodels"),
         ("tilting/test_tilt.py", "reference or derivative"),
     ],
