@@ -5,7 +5,6 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from darkmatter_jax.covariance import Covariance
 from darkmatter_jax.estimators.fit import Fit
