@@ -175,8 +175,8 @@ def _built(
         )
     if roles.unidentified:
         notes.append(
-            f"The statistics cannot identify {', '.join(roles.unidentified)}, so these are fixed. Fixing a parameter "
-            "of the fundamentals can only lower the dark matter."
+            f"The statistics cannot identify {', '.join(roles.unidentified)}, which the model fixes. Fixing a "
+            "parameter of the fundamentals can only lower the dark matter."
         )
     fixed |= dict.fromkeys(roles.unidentified)
     note = " ".join(filter(None, notes))

@@ -40,11 +40,15 @@ def ending(problem: Problem[SimulatedTangent], ended: Walk) -> Problem[Simulated
 def _fit_where(ended: Walk, problem: Problem[SimulatedTangent], fit_on: FitOn) -> Fit:
     fit = fit_on(ending(problem, ended))
     arrived = ended.status == Status.OK
+    simulation = problem.source.simulation
+    share = f", which is about {(simulation.samples + 1) ** -0.5:.1%} of each" if simulation.given is None else ""
+    errors = f"Standard errors: textbook, with the Monte Carlo error{share}."
     return dataclasses.replace(
         fit,
         status=jnp.where(arrived, fit.status, ended.status),
         last_values=jnp.where(arrived, fit.last_values, ended.tangent.moments.values),
         evaluations=ended.count,
+        note=fit.note.partition("Standard errors")[0] + errors,
     )
 
 

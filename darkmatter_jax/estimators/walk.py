@@ -4,6 +4,7 @@ The walk ends where the step to its tangent's minimum is negligible, and GMM on 
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -20,12 +21,13 @@ from darkmatter_jax.runtime.loops import progress_bar, repeat
 from darkmatter_jax.shapes import Code, Flag, MomentMatrix, Point, Scalar
 from darkmatter_jax.status import Status, first_failure
 
-_MOST_SIMULATIONS = 150
+_MOST_SIMULATIONS = 200
 _LEAST_DAMPING = 1e-14
 # In standard errors. Differences leave noise in a step, so a walk that can get no nearer may stop farther off.
 _TOLERANCE = 1e-5
-_TOLERANCE_WITH_DIFFERENCES = 3e-3
 _NEAR_ENOUGH = 0.2
+# A walk with differences first finds its way with this many samples, or an eighth of them all if that is more.
+_SCOUTS = 512
 
 Weight = MomentMatrix | LongRunCovariance | None
 """The root of a weight; an S of the first so many moments, to invert; or None for S wherever the walk stands."""
@@ -36,6 +38,7 @@ class Walk(NamedTuple):
 
     tangent: SimulatedTangent
     damping: Scalar
+    scales: Point  # how strongly each parameter's step is damped
     remainder: Point  # the step to the tangent's minimum
     distance: Scalar  # its length, in standard errors
     stride: Scalar  # the length of the next step, in the same units
@@ -73,20 +76,27 @@ class _Terrain(NamedTuple):
         return whitener(weight.matrix) @ jnp.eye(len(weight.matrix), len(tangent.centre))
 
 
-def _proposed(terrain: _Terrain, tangent: SimulatedTangent, damping: Scalar, count: Array) -> Walk:
+def _scales(terrain: _Terrain, tangent: SimulatedTangent, earlier: Point | float) -> Point:
+    """A parameter whose slope is small or has faded must not be free to leap."""
+    norms = jnp.linalg.norm(terrain.root_at(tangent) @ tangent.slopes, axis=0)
+    if not tangent.simulation.simulator.by_differences:
+        return jnp.maximum(norms, earlier)
+    # The reach of its differences is how far the statistics stay valid and nearly linear in it.
+    return jnp.mean(norms * tangent.reach) / tangent.reach
+
+
+def _proposed(terrain: _Terrain, tangent: SimulatedTangent, damping: Scalar, scales: Point, count: Array) -> Walk:
     point = tangent.anchor
     root = terrain.root_at(tangent)
     residuals = root @ tangent.centre
     gradient = residuals @ root @ tangent.slopes
     held = ((point <= terrain.low) & (gradient > 0)) | ((point >= terrain.high) & (gradient < 0))
     design = jnp.where(held, 0, root @ tangent.slopes)
-    scales = jnp.linalg.norm(design, axis=0)
+    norms = jnp.linalg.norm(design, axis=0)
     deviations = jnp.sqrt(jnp.diag(tangent.estimate.matrix) / tangent.size)
 
-    def step(damping: Scalar) -> Point:
-        _, spread = gram_root(
-            jnp.concatenate([design, jnp.diag(jnp.where(scales == 0, 1, jnp.sqrt(damping) * scales))])
-        )
+    def step(penalties: Point) -> Point:
+        _, spread = gram_root(jnp.concatenate([design, jnp.diag(jnp.where(norms == 0, 1, penalties))]))
         return -spread @ (residuals @ (design @ spread))
 
     def length(step: Point) -> Scalar:
@@ -97,14 +107,14 @@ def _proposed(terrain: _Terrain, tangent: SimulatedTangent, damping: Scalar, cou
         # A fit with a given weight does not need S to be invertible.
         return jnp.where(tangent.estimate.definite, efficient, jnp.linalg.norm(change / (deviations + 1e-300)))
 
-    full, damped = lax.map(step, jnp.stack([_LEAST_DAMPING, damping]))
+    full, damped = lax.map(step, jnp.stack([_LEAST_DAMPING**0.5 * norms, jnp.sqrt(damping) * scales]))
     trial = jnp.clip(point + damped, terrain.low, terrain.high)
-    return Walk(tangent, damping, full, length(full), length(damped), trial, count)
+    return Walk(tangent, damping, scales, full, length(full), length(damped), trial, count)
 
 
 @compiled
 def _begun(terrain: _Terrain, tangent: SimulatedTangent) -> Walk:
-    return _proposed(terrain, tangent, jnp.asarray(1e-6), jnp.int32(1))
+    return _proposed(terrain, tangent, jnp.asarray(1e-4), _scales(terrain, tangent, 0), jnp.int32(1))
 
 
 @compiled
@@ -115,34 +125,56 @@ def _judged(terrain: _Terrain, walk: Walk, trial: SimulatedTangent) -> Walk:
     before, promised, after = (
         jnp.sum((root @ mean) ** 2) for mean in (here.centre, here.mean(walk.trial), trial.centre)
     )
-    ahead = _proposed(terrain, trial, walk.damping, walk.count)
+    ahead = _proposed(terrain, trial, walk.damping, walk.scales, walk.count)
     share = (before - after) / jnp.abs(before - promised)
     moves = jnp.isfinite(ahead.distance) & (share > 0.05)
     factor = jnp.where(moves, jnp.select([share > 0.75, share > 0.3], [0.2, 1.0], 3.0), 8.0)
     # Damping that hardly shortened a step which failed is raised faster.
     factor = jnp.where(~moves & (walk.stride > 0.99 * walk.distance), 100.0, factor)
     tangent = jax.tree.map(lambda new, old: jnp.where(moves, new, old), trial, here)
-    return _proposed(terrain, tangent, jnp.maximum(walk.damping * factor, _LEAST_DAMPING), walk.count + 1)
+    damping = jnp.maximum(walk.damping * factor, _LEAST_DAMPING)
+    return _proposed(terrain, tangent, damping, _scales(terrain, tangent, walk.scales), walk.count + 1)
 
 
 @compiled
-def _unfinished(walk: Walk) -> Flag:
-    tolerance = _TOLERANCE_WITH_DIFFERENCES if walk.tangent.simulation.simulator.by_differences else _TOLERANCE
+def _unfinished(tolerance: float, walk: Walk) -> Flag:
     return (walk.distance > tolerance) & (walk.stride > tolerance / 10) & (walk.count < _MOST_SIMULATIONS)
 
 
-def _walk(start: SimulatedTangent, terrain: _Terrain) -> Walk:
+def _walk_within(tolerance: float, terrain: _Terrain, first: Walk) -> Walk:
+    simulation = first.tangent.simulation
     with progress_bar(None, "simulations", hidden=not is_direct()) as bar:  # pyright: ignore[reportArgumentType]
 
         def advance(walk: Walk) -> Walk:
-            values = start.moments.values_at(walk.trial)
-            trial = start.simulation.tangent(values, walk.tangent.reach, quiet=True)
+            trial = simulation.tangent(simulation.moments.values_at(walk.trial), walk.tangent.reach, quiet=True)
             if not bar.disable:
                 bar.set_postfix_str(f"{np.asarray(walk.distance):.2g} standard errors to go", refresh=False)
                 bar.update()
             return _judged(terrain, walk, trial)
 
-        return repeat(_unfinished, advance, _begun(terrain, start), start)
+        return repeat(functools.partial(_unfinished, tolerance), advance, first, first)
+
+
+@compiled
+def _resumed(terrain: _Terrain, scouted: Walk, there: SimulatedTangent, first: Walk) -> Walk:
+    """Go on from where the scouts ended, unless some of the further samples are invalid there."""
+    walk = _proposed(terrain, there, jnp.minimum(scouted.damping, 1), _scales(terrain, there, 0), scouted.count + 1)
+    return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(walk.distance), new, old), walk, first)
+
+
+def _walk(start: SimulatedTangent, terrain: _Terrain) -> Walk:
+    simulation = start.simulation
+    walk = _begun(terrain, start)
+    if not simulation.simulator.by_differences:
+        return _walk_within(_TOLERANCE, terrain, walk)
+    scouts = max(_SCOUTS, simulation.samples // 8, 16 * len(start.centre))
+    if 4 * scouts <= simulation.samples:
+        few = dataclasses.replace(simulation, samples=scouts).tangent(start.moments.values, start.reach)
+        scouted = _walk_within(_NEAR_ENOUGH, terrain, _begun(terrain, few))
+        there = simulation.tangent(scouted.tangent.moments.values, scouted.tangent.reach, quiet=True)
+        walk = _resumed(terrain, scouted, there, walk)
+    # An estimate's own Monte Carlo error is this large.
+    return _walk_within(min((len(start.anchor) / simulation.samples) ** 0.5, _NEAR_ENOUGH / 2), terrain, walk)
 
 
 _traced_walk = compiled(_walk)
