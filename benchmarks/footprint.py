@@ -42,7 +42,7 @@ def call_peak(run):
         # Pages that earlier calls freed would be used again unseen.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         return None
     before = _status("VmRSS")
     _output = jax.block_until_ready(run())

@@ -40,7 +40,7 @@ class HypothesisTest(Printable):
     @classmethod
     def of(
         cls, name: str, null: str, statistic: Array, df: int, covariance_df: Any, status: Array, inflation: Any = 1.0
-    ) -> "HypothesisTest":
+    ) -> HypothesisTest:
         """A test, blanked if the computation behind it failed."""
         statistic = nan_unless(status == Status.OK, statistic if df else jnp.zeros(()))
         return cls(statistic, jnp.asarray(covariance_df, float), jnp.asarray(inflation, float), status, df, name, null)

@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
 from jax import Array
+lazy import pandas
 
 from darkmatter_jax.estimators.fit import Fit
 from darkmatter_jax.inference.fragility_interval import FragilityInterval
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.report import Printable, Report, Table, number
 from darkmatter_jax.status import Status
-
-if TYPE_CHECKING:
-    import pandas
 
 
 class Comparison(Printable):
@@ -24,10 +22,8 @@ class Comparison(Printable):
     fits: tuple[Fit, ...]
     labels: tuple[str, ...] = eqx.field(static=True)
 
-    def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
+    def to_frame(self, level: float = 0.95) -> pandas.DataFrame:
         """The fits' frames, joined under their labels."""
-        import pandas
-
         return pandas.concat([fit.to_frame(level) for fit in self.fits], axis=1, keys=self.labels)
 
     def _scalar(self) -> Array:
@@ -69,10 +65,8 @@ class FragilityComparison(Printable):
         names = dict.fromkeys(name for column in columns for name in column)
         return {name: [column.get(name, math.nan) for column in columns] for name in sorted(names, key=_place)}
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pandas.DataFrame:
         """The table as a pandas frame, with NaN where a column lacks a row."""
-        import pandas
-
         return pandas.DataFrame.from_dict(self._rows(), orient="index", columns=list(self.labels))
 
     def _scalar(self) -> Array:

@@ -1,11 +1,8 @@
 import contextlib
 import os
-from importlib.metadata import version
 
 # Compiling is most of the suite's time. These choices of code generator more than halve it, and change no answer.
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if version("jaxlib").startswith("0.10."):
-    QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
 
 import jax

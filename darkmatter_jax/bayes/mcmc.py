@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy from blackjax.mcmc import random_walk
 
 from darkmatter_jax.bayes.diagnostics import Draws, judged
 from darkmatter_jax.bayes.independent import WANTED, independent_chains, refit
@@ -43,8 +44,6 @@ class _Round(NamedTuple):
 
 def _segment(shared: tuple[Target, _Tuning, Array, Any, Any], lane: tuple[Array, Array]) -> tuple[Array, Array, Array]:
     """One chain's next draws; for each step size, its tries and acceptances; and its infeasible proposals."""
-    from blackjax.mcmc import random_walk  # importing it starts a backend
-
     (target, (transport, odds), key, number, thinning), (chain, position) = shared, lane
     key, size = jax.random.fold_in(jax.random.fold_in(key, number), chain), len(position)
     freedom, kernel = 4 + 2 * size, random_walk.build_rmh()

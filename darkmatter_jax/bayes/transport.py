@@ -44,7 +44,7 @@ class Transport(NamedTuple):
     widths: Array
 
     @classmethod
-    def linear(cls, centre: Array, spread: Array) -> "Transport":
+    def linear(cls, centre: Array, spread: Array) -> Transport:
         """The map to a normal distribution with covariance ``spread @ spread.T``."""
         size, (root, inverse_root) = len(centre), gram_root(spread.T)
         return cls(
@@ -80,7 +80,7 @@ class Transport(NamedTuple):
         standard = self.white @ (position - self.centre)
         return (standard - self.bends @ _terms(standard)) * jnp.exp(-self._log_scales(standard))
 
-    def refit(self, positions: Array) -> "Transport":
+    def refit(self, positions: Array) -> Transport:
         """The map for draws of shape (chains, draws, parameters)."""
         chains, draws, size = positions.shape
         count, own = chains * draws, _monomials(size)[1]

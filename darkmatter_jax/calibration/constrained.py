@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+lazy import optax
 
 Linearise = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From a point to the terms there, which are NaN outside the domain, and their Jacobian."""
@@ -52,8 +53,6 @@ class _Point(NamedTuple):
 
 @functools.cache
 def _quasi_newton() -> tuple[Any, Any]:
-    import optax  # slow to import, and only this search needs it
-
     transform = optax.scale_by_lbfgs(memory_size=_MEMORY)
     return jax.jit(transform.init), jax.jit(transform.update)
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
+lazy from scipy import special
 
 from darkmatter_jax.calibration.constrained import FEASIBILITY
 from darkmatter_jax.economies.economy import Economy
@@ -53,7 +54,7 @@ class Frame(NamedTuple):
         """The varied parameters, so many steps from the origin."""
         return self.origin + self.steps * point
 
-    def resembles(self, other: "Frame") -> bool:
+    def resembles(self, other: Frame) -> bool:
         """Whether the two count in similar units."""
         ratios = np.append(self.steps / other.steps, self.units / other.units)
         return bool(np.all(np.abs(np.log(ratios)) < np.log(_LARGEST_DRIFT)))
@@ -73,8 +74,6 @@ def _linearise(program: Program, point: Array | np.ndarray) -> tuple[Array, list
 
 def _critical_value(level: float, df: int, covariance_df: float) -> float:
     """The statistic at which the test's own p-value is 1 − level."""
-    from scipy import special  # slow to import
-
     if np.isinf(covariance_df):
         return float(special.chdtri(df, 1 - level))
     left = covariance_df - df + 1

@@ -65,7 +65,7 @@ class LongRunCovariance(Printable):
         definite: Any = True,
         valid: Any = True,
         fitted: Any = True,
-    ) -> "LongRunCovariance":
+    ) -> LongRunCovariance:
         """Complete an estimate with its rank and status. ``valid`` judges the options, and ``fitted`` the filter."""
         matrix = (matrix + matrix.T) / 2
         status = first_failure(
@@ -139,29 +139,29 @@ class Covariance(eqx.Module):
     def check_index(self, indexes: Sequence[Any]) -> None:
         """Refuse data whose pandas indexes these options do not fit."""
 
-    def with_choices(self, choices: Any) -> "Covariance":
+    def with_choices(self, choices: Any) -> Covariance:
         """This estimator with the discrete choices of an earlier estimate, or ``UNDECIDED``."""
         return self
 
-    def held_at(self, estimate: LongRunCovariance) -> "Covariance":
+    def held_at(self, estimate: LongRunCovariance) -> Covariance:
         """This estimator with the choices that it made for an estimate, so that it is smooth in the series."""
         return self
 
     def first_order(
         self, series: Series, names: tuple[str, ...], weights: RowWeights | None = None
-    ) -> tuple[LongRunCovariance, "Covariance"]:
+    ) -> tuple[LongRunCovariance, Covariance]:
         """The estimate, and a cheap estimator with its first derivatives there, with any filter held still."""
         return self.estimate(series, names, weights), self
 
-    def rough(self, rows: Scalar | float, columns: int) -> "Covariance":
+    def rough(self, rows: Scalar | float, columns: int) -> Covariance:
         """A cheap estimator of this kind that chooses nothing from the data, for a correction or a diagnostic."""
         return self
 
-    def for_influences(self) -> "Covariance":
+    def for_influences(self) -> Covariance:
         """This estimator for a series with other columns, such as the rows' influences on an estimate."""
         return self
 
-    def quadratic_for(self, series: Array) -> "Covariance":
+    def quadratic_for(self, series: Array) -> Covariance:
         """The nearest estimator that is a fixed quadratic form, tuned to a (1, n) series."""
         return self
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from pandas.util import hash_pandas_object
 
 from darkmatter_jax.covariance.base import Covariance, LongRunCovariance
 from darkmatter_jax.covariance.rows import Rows
@@ -36,8 +37,6 @@ def _codes(groups: Any) -> Any:
 
 def _digests(index: Any) -> np.ndarray:
     """One number for each label of a pandas index, which compiled code can carry where the index cannot go."""
-    from pandas.util import hash_pandas_object
-
     # Equal dates may be stored at different resolutions.
     index = index.as_unit("us") if index.dtype.kind == "M" and hasattr(index, "as_unit") else index
     return hash_pandas_object(index, index=False).to_numpy()  # pyright: ignore[reportCallIssue]

@@ -111,23 +111,23 @@ class HAC(Covariance):
                 "data, a fixed bandwidth with prewhiten=False, or dm.Robust()."
             )
 
-    def _with(self, **changes: Any) -> "HAC":
+    def _with(self, **changes: Any) -> HAC:
         """A copy, made without the checks that only a user's options need."""
         changed = copy.copy(self)
         for name, value in changes.items():
             object.__setattr__(changed, name, value)
         return changed
 
-    def with_choices(self, choices: Any) -> "HAC":
+    def with_choices(self, choices: Any) -> HAC:
         return self._with(_choices=choices)
 
-    def held_at(self, estimate: LongRunCovariance) -> "HAC":
+    def held_at(self, estimate: LongRunCovariance) -> HAC:
         return self._with(_held=estimate, _choices=None)
 
-    def for_influences(self) -> "HAC":
+    def for_influences(self) -> HAC:
         return self._with(column_weights=None, _choices=None, _held=None)
 
-    def quadratic_for(self, series: Series) -> "HAC":
+    def quadratic_for(self, series: Series) -> HAC:
         plain = self.for_influences()._with(prewhiten=False)
         if self.prewhiten:
             # A bandwidth meant for prewhitened residuals would be too short.

@@ -7,7 +7,7 @@ choices depend only on the calibration and the list of statistics.
 import contextlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +26,7 @@ from darkmatter_jax.runtime.afresh import traced_afresh
 from darkmatter_jax.runtime.batching import map_in_chunks
 from darkmatter_jax.runtime.compilation import is_direct
 from darkmatter_jax.status import is_traced
-
-if TYPE_CHECKING:
-    from darkmatter_jax.economies.economy import Economy
+lazy from darkmatter_jax.economies.economy import Economy
 
 _PILOT_SEED = 1930
 _PILOT_SAMPLES = 512
@@ -63,7 +61,7 @@ def _independent(columns: np.ndarray, tolerance: float) -> list[int]:
     return kept
 
 
-def _dropped(economy: "Economy", parts: tuple[Statistics, Statistics], years: int) -> list[str]:
+def _dropped(economy: Economy, parts: tuple[Statistics, Statistics], years: int) -> list[str]:
     """The statistics that the economy makes constant or redundant."""
     keys = jax.random.split(jax.random.key(_PILOT_SEED), _PILOT_SAMPLES)
     drawn = traced_afresh(lambda: map_in_chunks(lambda key: economy.simulate_annual(key, years), keys, 32))
@@ -127,7 +125,7 @@ def _roles(pilot: SimulatedTangent, pricing: Collection[int]) -> _Roles:
     return _Roles([names[index] for index in nuisance], unidentified, noise)
 
 
-def _stated_roles(economy: "Economy") -> tuple[tuple[str, ...], dict[str, Any]]:
+def _stated_roles(economy: Economy) -> tuple[tuple[str, ...], dict[str, Any]]:
     """The nuisance and the fixed parameters: those of the economy's ``model`` if it has one, with its settings."""
     nuisance = economy.pricing_parameters
     fixed = {}
@@ -142,7 +140,7 @@ def _without(statistics: Statistics, names: Collection[str]) -> Statistics:
 
 
 def _built(
-    economy: "Economy", parts: tuple[Statistics, Statistics], years: int, samples: int | None, key: Array | None
+    economy: Economy, parts: tuple[Statistics, Statistics], years: int, samples: int | None, key: Array | None
 ) -> SimulatedModel:
     def simulate(key: Array, params: Params, n: int) -> dict[str, Array]:
         return economy.replace(**params).simulate_annual(key, n)
@@ -185,7 +183,7 @@ def _built(
 
 
 def annual_model(
-    economy: "Economy", statistics: Any, years: int, samples: int | None, key: Array | None
+    economy: Economy, statistics: Any, years: int, samples: int | None, key: Array | None
 ) -> SimulatedModel:
     """See ``Economy.annual_model``."""
     if is_traced(economy):

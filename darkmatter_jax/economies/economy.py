@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -28,8 +28,6 @@ from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.shapes import Code, Flag
 from darkmatter_jax.solvers.ratios import Claim, Solution
 from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
-
-T = TypeVar("T")
 
 Values = Mapping[str, Any]
 """Parameters or columns, by name."""
@@ -153,7 +151,7 @@ class Economy(eqx.Module):
         status = self.status
         return status == Status.OK if is_traced(status) else jax.device_put(np.asarray(status) == Status.OK)
 
-    def checked(self, values: T) -> T:
+    def checked[T](self, values: T) -> T:
         """Any arrays as they are, or NaN in a lane whose calibration is not valid."""
         valid = self.is_valid
         return values if not is_traced(valid, self.values) and valid else nan_unless(valid, values)
@@ -354,7 +352,7 @@ def preference_roles(preferences: str, uncertain: tuple[str, ...], known: tuple[
     return {"nuisance": uncertain, "fixed": known} if preferences == "nuisance" else {"fixed": uncertain + known}
 
 
-def refined_if_coarse(solve: Callable[[Values, tuple[int, ...]], T], p: Values, nodes: tuple[int, ...]) -> T:
+def refined_if_coarse[T](solve: Callable[[Values, tuple[int, ...]], T], p: Values, nodes: tuple[int, ...]) -> T:
     """``solve(p, nodes)``, or in a direct call where that fails, the same with half as many again."""
     solved = solve(p, nodes)
     if any(map(has_failed, _solutions(solved))):

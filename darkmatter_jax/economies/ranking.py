@@ -1,12 +1,13 @@
 """Several economies measured on one annual data set."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
+lazy import pandas
 
 from darkmatter_jax.economies.economy import Economy
 from darkmatter_jax.inputs.checks import suggests_keywords
@@ -14,9 +15,6 @@ from darkmatter_jax.measure.fragility import fragility
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.report import Printable, Report, Table
 from darkmatter_jax.runtime.loops import progress_bar
-
-if TYPE_CHECKING:
-    import pandas
 
 # A parameter carries the worst direction if its standardised weight is at least this share of the largest.
 _LEAST_WEIGHT = 0.4
@@ -74,10 +72,8 @@ class Ranking(Printable):
             for label, row in self.rows().items()
         }
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pandas.DataFrame:
         """The rows as a pandas frame."""
-        import pandas
-
         return pandas.DataFrame.from_dict(self.rows(), orient="index").rename_axis("economy")
 
     def report(self) -> Report:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy import optax
 
 from darkmatter_jax.estimators.failures import explain_failure
 from darkmatter_jax.estimators.fit import Fit
@@ -47,7 +48,7 @@ class Estimator(abc.ABC):
     def first_objective(self, point: Point, source: Any) -> Scalar:
         """What the first search minimises."""
 
-    def pilot(self) -> "Estimator | None":
+    def pilot(self) -> Estimator | None:
         """The estimator whose estimate this one starts from, if any."""
         return None
 
@@ -62,8 +63,6 @@ class Estimator(abc.ABC):
 
 def _warm_start(optimizer: Any, estimator: Estimator, problem: Problem[Any], start: Array) -> Array:
     """The best point that an optax optimizer visits."""
-    import optax  # only needed by those who already use it
-
     optimizer, (estimator, problem, start) = (
         optax.with_extra_args_support(optimizer),
         lax.stop_gradient((estimator, problem, start)),

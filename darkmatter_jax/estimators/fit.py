@@ -1,12 +1,13 @@
 """The one result type of every estimator."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy import pandas
 
 from darkmatter_jax.covariance import Covariance, LongRunCovariance
 from darkmatter_jax.covariance.autoregression import Autoregression
@@ -21,9 +22,6 @@ from darkmatter_jax.numerics.descent import Outcome
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.shapes import Code, Flag, Jacobian, ParameterMask, ParameterMatrix, Point, Scalar
 from darkmatter_jax.status import Status, first_failure, nan_unless
-
-if TYPE_CHECKING:
-    import pandas
 
 
 class Fit(Printable):
@@ -91,7 +89,7 @@ class Fit(Printable):
         unseen: ParameterMask,
         numbers: dict[str, Array],
         **fields: Any,
-    ) -> "Fit":
+    ) -> Fit:
         """Assemble a fit. ``numbers`` are blanked if it failed."""
         signature = source.signature
         solved = status == Status.OK
@@ -226,10 +224,8 @@ class Fit(Printable):
             for position, (name, value, se) in enumerate(zip(signature.layout.names, values, errors, strict=True))
         }
 
-    def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
+    def to_frame(self, level: float = 0.95) -> pandas.DataFrame:
         """The table of estimates as a pandas frame."""
-        import pandas
-
         columns = ["estimate", "se", "low", "high", "remark"]
         return pandas.DataFrame.from_dict(self.rows(level), orient="index", columns=columns).rename_axis("parameter")
 

@@ -277,7 +277,7 @@ def kl_divergence(*, full: Posterior, baseline: Posterior, feature: Feature | No
     targets = target_of(full, "full"), target_of(baseline, "baseline")
     weights = _worst_direction(full, baseline) if feature is None else {}
     features = [trace_scalar(feature or linear_feature(each.signature, weights), each.signature) for each in targets]
-    marginals = list(map(marginal, targets, features, (full.positions, baseline.positions)))
+    marginals = list(map(marginal, targets, features, (full.positions, baseline.positions), strict=True))
     only_full = np.array([name not in baseline.names for name in full.names])
     require(
         not only_full.any() or ~marginals[0].gradients[..., only_full].any(),

@@ -1,13 +1,14 @@
 """Which rows drive an estimate or the dark matter."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+lazy import pandas
 
 from darkmatter_jax.covariance import Covariance, Robust
 from darkmatter_jax.estimators.fit import Fit
@@ -30,9 +31,6 @@ from darkmatter_jax.runtime.compilation import compiled_with_static
 from darkmatter_jax.shapes import Code, Point, Scalar
 from darkmatter_jax.status import Status, first_failure, has_failed, nan_unless
 
-if TYPE_CHECKING:
-    import pandas
-
 _ROWS_SHOWN = 3
 
 
@@ -52,10 +50,8 @@ class Influence(Printable):
     names: tuple[str, ...] = eqx.field(static=True)
     _dates: Labels = eqx.field(static=True)
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pandas.DataFrame:
         """The effects, under the data's dates if it has any."""
-        import pandas
-
         return pandas.DataFrame(np.asarray(self.effects), self._dates.index, list(self.names))
 
     def report(self) -> Report:

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+lazy import pandas
 
 from darkmatter_jax.inputs.checks import listing, require, require_count, suggests_keywords
 from darkmatter_jax.inputs.parameters import Params
@@ -18,9 +19,6 @@ from darkmatter_jax.moments.simulator import prepare
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.shapes import Code, Mean
 from darkmatter_jax.status import Status, first_failure, has_failed
-
-if TYPE_CHECKING:
-    import pandas
 
 # Quantiles need every sample's statistics at once. So many leave an error of under 1% of a standard deviation.
 _MOST_SAMPLES = 2**16
@@ -53,7 +51,7 @@ class StatisticsTable(Printable):
     @classmethod
     def of(
         cls, simulated: Array, names: tuple[str, ...], rows: int, observed: Mapping[str, Any], note: str
-    ) -> "StatisticsTable":
+    ) -> StatisticsTable:
         """The table of statistics that have no roles. The data may lack some."""
         values = jnp.array([observed.get(name, np.nan) for name in names])
         status = first_failure((jnp.isnan(simulated).all(), Status.NOT_FINITE))
@@ -109,10 +107,8 @@ class StatisticsTable(Printable):
             for name, role in zip(self.names, self.roles, strict=True)
         }
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pandas.DataFrame:
         """The table as a pandas frame."""
-        import pandas
-
         return pandas.DataFrame.from_dict(self.to_dict(), orient="index").rename_axis("statistic")
 
     def report(self) -> Report:

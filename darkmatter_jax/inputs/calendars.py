@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 import numpy as np
+lazy import pandas
 
 from darkmatter_jax.inputs.arrays import as_real
 
@@ -86,16 +87,12 @@ def _from_numbers(values: np.ndarray, name: Any) -> list[np.ndarray]:
 
 
 def _quarter(text: str) -> float:
-    import pandas
-
     with contextlib.suppress(ValueError):
         return getattr(pandas.Period(text, "Q"), "ordinal", np.nan)
     return np.nan
 
 
 def _from_text(values: Any, first: str, name: Any) -> list[np.ndarray]:
-    import pandas  # slow to import, and most samples never get here
-
     rows, distinct = pandas.factorize(np.asarray(values, dtype=object))
     if re.fullmatch(r"[\d\s]+(\.\d*)?", first):
         codes = np.asarray(pandas.to_numeric(distinct, errors="coerce"), float)
@@ -131,8 +128,6 @@ def readings(column: Any, entry: Any, name: Any) -> list[np.ndarray]:
             return _from_numbers(np.asarray(as_real(column, "")), name)
         except TypeError:  # numbers mixed with other things
             return []
-    import pandas
-
     if hasattr(entry, "ordinal"):
         return [np.array([np.nan if pandas.isna(item) else getattr(item, "ordinal", np.nan) for item in values])]
     return [_from_times(pandas.to_datetime(np.asarray(values), errors="coerce", utc=True))]

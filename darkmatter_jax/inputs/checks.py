@@ -4,7 +4,7 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +12,6 @@ import numpy as np
 from darkmatter_jax.runtime.pytrees import is_key
 from darkmatter_jax.status import is_traced, nan_unless
 
-P = ParamSpec("P")
-T = TypeVar("T")
 OVERFLOW = "The squares of the moments overflow. Rescale them."
 # Options that other functions have, with what does their job in a function that has another.
 _RIVALS = {
@@ -116,9 +114,10 @@ def require_level(level: Any) -> Any:
     return nan_unless(valid, level) if is_traced(level) else level
 
 
-def suggests_keywords(function: Callable[P, T]) -> Callable[P, T]:
-    """Make a mistyped keyword argument name the nearest one, as Python itself does only from 3.13."""
-    keywords = [name for name in inspect.signature(function).parameters if name != "self"]
+def suggests_keywords[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Make an unknown keyword argument name the nearest one, or ours for another package's."""
+    # A signature would evaluate the annotations, and so import every lazy module that they name.
+    keywords = [name for name in inspect.getargs(function.__code__).args if name != "self"]
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:

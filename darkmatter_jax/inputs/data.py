@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import pandas
 
 from darkmatter_jax.inputs.arrays import (
     as_real,
@@ -21,9 +22,6 @@ from darkmatter_jax.inputs.dates import Dates, find_dates, require_no_copies, re
 from darkmatter_jax.inputs.markers import marked_columns, marker_error
 from darkmatter_jax.runtime.pytrees import is_key
 from darkmatter_jax.status import is_traced
-
-if TYPE_CHECKING:
-    import pandas
 
 _LONGEST_PLAIN_TUPLE = 8
 _WHOLE = "The data"
@@ -117,13 +115,11 @@ class Sample:
             if len(labels) == rows:
                 yield from filter(_names_rows, map(labels.get_level_values, range(labels.nlevels)))
 
-    def dates(self, rows: int) -> "pandas.Index | None":
+    def dates(self, rows: int) -> pandas.Index | None:
         """Labels for a moment matrix with so many rows: the pandas index, or else a column of dates, or else None.
 
         Lags cost the first rows, so a shorter matrix gets the last labels.
         """
-        import pandas  # slow to import
-
         indexes = [*self._labels.values(), *self._all_labels]
         choices = [
             *filter(_names_rows, indexes),

@@ -5,17 +5,15 @@ Either fault would silently spoil lags, serial correlation and the sample size.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas
 
 from darkmatter_jax.inputs.arrays import as_real, is_frame, row_labels
 from darkmatter_jax.inputs.calendars import is_year, may_be_date, may_be_row_numbers, readings
 from darkmatter_jax.status import is_traced
-
-if TYPE_CHECKING:
-    import pandas
 
 _PERIODS_IN_A_YEAR = {"month": 12, "quarter": 4}
 # Trading days are at most this many times further apart than at their closest.
@@ -49,10 +47,8 @@ class Dates:
         """The first row that goes back in time, or 0 if the order is sound or these are not the times of the rows."""
         return min(_step_back(times, is_index=self.is_index) for times in self.readings)
 
-    def labels(self) -> "pandas.Index":
+    def labels(self) -> pandas.Index:
         """The dates as the user wrote them, or as periods if they come in two columns."""
-        import pandas  # slow to import
-
         if self.periods and not np.isnan(self.readings[0]).any():
             ordinals = self.readings[0].astype(int) - 1970 * self.periods
             return pandas.PeriodIndex.from_ordinals(ordinals, freq="M" if self.periods == 12 else "Q").rename("date")

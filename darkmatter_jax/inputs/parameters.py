@@ -43,7 +43,7 @@ class Layout:
     @functools.cached_property
     def _spans(self) -> dict[Any, range]:
         stops = list(itertools.accumulate(map(math.prod, self.shapes)))
-        return dict(zip(self.keys or ("params",), map(range, [0, *stops], stops), strict=False))
+        return dict(zip(self.keys or ("params",), map(range, [0, *stops], stops, strict=False), strict=False))
 
     @functools.cached_property
     def _numbered(self) -> list[list[str]]:

@@ -37,12 +37,12 @@ class _Complex(NamedTuple):
     real: Array
     imag: Array
 
-    def times(self, other: "_Complex") -> "_Complex":
+    def times(self, other: _Complex) -> _Complex:
         return _Complex(
             self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real
         )
 
-    def scaled(self, factor: Array) -> "_Complex":
+    def scaled(self, factor: Array) -> _Complex:
         return _Complex(factor * self.real, factor * self.imag)
 
 

@@ -80,7 +80,7 @@ class Fragility(Printable):
         by_restriction: Array,
         information: Information | None = None,
         monte_carlo_error: Any = None,
-    ) -> "Fragility":
+    ) -> Fragility:
         """Assemble the result. ``status`` is that of the steps before the comparison.
 
         ``monte_carlo_error`` is an array for a simulation, and the plain number 0 for quadrature.

@@ -45,12 +45,12 @@ class Leeway(NamedTuple):
     variances: Mean  # what to add to the statistics' own variances
 
     @classmethod
-    def of(cls, rows: int, variances: Mean) -> "Leeway":
+    def of(cls, rows: int, variances: Mean) -> Leeway:
         """A statistic is nearly linear over a small part of its deviation in one row."""
         return cls(max(0.3 * rows**0.5, 1.0), 0.25, variances)
 
     @property
-    def for_curvature(self) -> "Leeway":
+    def for_curvature(self) -> Leeway:
         """Differences of differences are noisier, and need be less exact."""
         return self._replace(move=3 * self.move, bend=9 * self.bend)
 

@@ -4,7 +4,6 @@ The variance of the influences assumes neither that the model is true nor that G
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +17,12 @@ from darkmatter_jax.moments.source import Source
 from darkmatter_jax.numerics.linalg import inverse, singular_factors
 from darkmatter_jax.shapes import ParameterMask, ParameterMatrix
 
-S = TypeVar("S", bound=Source)
 Root = Float[Array, " unknowns"]
 
 _GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
 
 
-def linearised(equations: Callable[[Root, S], Root], root: Root, source: S) -> Callable[[S], Root]:
+def linearised[S: Source](equations: Callable[[Root, S], Root], root: Root, source: S) -> Callable[[S], Root]:
     """The root of some equations in any source near this one, by one Newton step."""
     value, slopes = source.moments.derivatives(lambda root: equations(root, source), root)
     sizes = lax.stop_gradient(jnp.abs(slopes).max(axis=0))

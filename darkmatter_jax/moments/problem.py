@@ -1,6 +1,6 @@
 """What every estimator, test and measure starts from: a source of moments, and bounds on its free parameters."""
 
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,8 +18,6 @@ from darkmatter_jax.moments.source import Source, SourceModel
 from darkmatter_jax.shapes import Point
 from darkmatter_jax.status import is_traced
 
-S = TypeVar("S", bound=Source, covariant=True)
-
 
 class Starts(NamedTuple):
     """Many parameter values in place of one, along the leading axis of each parameter."""
@@ -27,7 +25,7 @@ class Starts(NamedTuple):
     params: Params
 
 
-class Problem(NamedTuple, Generic[S]):
+class Problem[S: Source](NamedTuple):
     """A source at the given parameters, and the lower and upper bounds of the free ones."""
 
     source: S

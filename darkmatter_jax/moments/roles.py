@@ -81,11 +81,11 @@ class Signature:
     def matrix_bytes(self) -> int:
         return 8 * self.rows * len(self.moment_names)
 
-    def with_moments(self, names: tuple[str, ...], baseline_moments: int, rows: int) -> "Signature":
+    def with_moments(self, names: tuple[str, ...], baseline_moments: int, rows: int) -> Signature:
         """The same roles, for these moments."""
         return dataclasses.replace(self, moment_names=names, baseline_moments=baseline_moments, rows=rows)
 
-    def without_nuisance(self) -> "Signature":
+    def without_nuisance(self) -> Signature:
         """The baseline's roles, in which the nuisance parameters are fixed too."""
         self.require_theta()
         return dataclasses.replace(self, free=self.theta, nuisance=())

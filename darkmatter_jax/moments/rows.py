@@ -100,7 +100,7 @@ class Rows(Source):
         estimate, estimator = self.estimator.first_order(self.series(point), self.signature.moment_names, self.weights)
         return estimate, dataclasses.replace(self, estimator=estimator)
 
-    def estimating_like(self, other: "Rows") -> Self:
+    def estimating_like(self, other: Rows) -> Self:
         return dataclasses.replace(self, estimator=other.estimator)
 
     def held_at(self, estimate: LongRunCovariance) -> Self:

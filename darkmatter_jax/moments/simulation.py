@@ -75,10 +75,10 @@ class Simulation(Source):
         moments = Parametrised(signature, self.moments.values)
         return dataclasses.replace(self, moments=moments, simulator=self.simulator.with_free(()))
 
-    def near(self, point: Point) -> "SimulatedTangent":  # pyright: ignore[reportIncompatibleMethodOverride]
+    def near(self, point: Point) -> SimulatedTangent:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.tangent(self.moments.values_at(point)).near(point)
 
-    def tangent(self, values: Values, guess: Point | None = None, *, quiet: bool = False) -> "SimulatedTangent":
+    def tangent(self, values: Values, guess: Point | None = None, *, quiet: bool = False) -> SimulatedTangent:
         """Simulate at these values of every parameter. ``guess`` is the ``reach`` of a tangent nearby."""
         simulator, still = (self.simulator, values) if is_direct() else lax.stop_gradient((self.simulator, values))
         guess = np.zeros(len(simulator.free)) if guess is None else guess  # pyright: ignore[reportAssignmentType]

@@ -47,7 +47,7 @@ class Simulator:
     rough: frozenset[int] = static()
     jumping: frozenset[int] = static()
 
-    def with_free(self, free: tuple[int, ...], *, by_differences: bool = False) -> "Simulator":
+    def with_free(self, free: tuple[int, ...], *, by_differences: bool = False) -> Simulator:
         """The same, with slopes in these parameters, and by differences even if they are smooth."""
         return dataclasses.replace(self, free=free, rough=self.rough.union(free if by_differences else ()))
 

@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     kinked: ParameterMask  # the parameters whose slope jumps at or next to the minimum, which the Hessian leaves out
 
     @classmethod
-    def before(cls, start: Point) -> "Outcome":
+    def before(cls, start: Point) -> Outcome:
         """A placeholder for a loop to begin with."""
         zeros = jnp.zeros(len(start))
         return cls(jnp.int32(0), zeros > 0, zeros > 0, zeros, jnp.int32(0), jnp.diag(zeros), zeros > 0)

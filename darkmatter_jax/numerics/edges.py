@@ -41,7 +41,7 @@ class Box(NamedTuple):
         overshoots = outward > 4 * jnp.abs(self.offset(point) * jnp.diag(hessian_of(local)))
         return (self.touches(point) & pressing) | (self.singular & overshoots) | (self.low == self.high)
 
-    def after(self, trial: Reading, accepted: Flag, broken: Flag) -> "Box":
+    def after(self, trial: Reading, accepted: Flag, broken: Flag) -> Box:
         """With what a trial has shown. It is broken if its derivatives are not finite or have exploded."""
         gap = jnp.abs(self.offset(trial.point))
         return self._replace(
@@ -55,7 +55,7 @@ class Box(NamedTuple):
             self.low < self.high
         )
 
-    def closed_at(self, point: Point, pinned: ParameterMask) -> "Box":
+    def closed_at(self, point: Point, pinned: ParameterMask) -> Box:
         """With both bounds of the pinned parameters moved to the point."""
         return self._replace(low=jnp.where(pinned, point, self.low), high=jnp.where(pinned, point, self.high))
 
@@ -74,14 +74,14 @@ class Drift(NamedTuple):
     was_identified: Flag
 
     @classmethod
-    def at(cls, start: Point) -> "Drift":
+    def at(cls, start: Point) -> Drift:
         """Before the first evaluation."""
         unknown = jnp.full(len(start), jnp.inf)
         never = jnp.zeros(len(start), jnp.int32)
         none = never > 0
         return cls(jnp.abs(start), jnp.abs(start), never, unknown, unknown, unknown, none, none, jnp.array(False))
 
-    def after(self, before: Reading, here: Reading) -> "Drift":
+    def after(self, before: Reading, here: Reading) -> Drift:
         """With one more accepted step."""
         moved = jnp.abs(here.point - before.point) > 1e-4 * self.last
         changed = jnp.abs(here.scale - before.scale) > 0.05 * before.scale
@@ -124,7 +124,7 @@ class Passage(NamedTuple):
     noisy: Flag  # after a probe: the derivatives do not describe the objective
 
     @classmethod
-    def between(cls, here: Reading, trial: Reading) -> "Passage":
+    def between(cls, here: Reading, trial: Reading) -> Passage:
         """Compare the values, slopes and curvatures along the step."""
         step = trial.point - here.point
         slope = here.gradient @ step

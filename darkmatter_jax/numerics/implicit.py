@@ -1,7 +1,7 @@
 """Differentiate a solution through the equation that it solves, and not through the solver's steps."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,8 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from darkmatter_jax.numerics.linalg import inverse
 
-Details = TypeVar("Details")
 
-
-def implicit(
+def implicit[Details](
     solve: Callable[[Any], tuple[Array, Details]],
     residual: Callable[[Array, Any, Details], Array],
     inputs: Any,

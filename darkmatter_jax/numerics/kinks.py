@@ -31,7 +31,7 @@ class Bundle(NamedTuple):
     weights: PerPlane
 
     @classmethod
-    def empty(cls, size: int) -> "Bundle":
+    def empty(cls, size: int) -> Bundle:
         """Room for the size + 1 planes that can meet at a minimum, and as many candidates."""
         planes = 2 * size + 2
         zeros = jnp.zeros((planes, size))
@@ -54,7 +54,7 @@ class Bundle(NamedTuple):
         """The change in the objective that the highest of the planes from other points predicts for a step."""
         return jnp.nanmax((self.gradients @ step - self.depths())[1:])
 
-    def with_planes(self, own: Reading, other: Reading, kinked: Flag) -> "Bundle":
+    def with_planes(self, own: Reading, other: Reading, kinked: Flag) -> Bundle:
         """With the search's ``own`` plane, and the ``other`` in place of the least useful if a kink lies between."""
         places = jnp.arange(len(self.values))
         least_useful = jnp.argmax(jnp.where((self.weights > 0) | (places == 0), -1, self.depths()))
@@ -70,7 +70,7 @@ class Bundle(NamedTuple):
             gradients=placed(self.gradients, own.gradient, other.gradient),
         )
 
-    def balanced(self, root: ParameterMatrix) -> tuple["Bundle", Point, Scalar]:
+    def balanced(self, root: ParameterMatrix) -> tuple[Bundle, Point, Scalar]:
         """With the best weights when the inverse curvature is root root'; and the planes' mean gradient and depth."""
         depths = self.depths()
         images = jnp.where(depths[:, None] < jnp.inf, self.gradients, 0) @ root

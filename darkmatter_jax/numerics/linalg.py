@@ -7,7 +7,7 @@ Cholesky and QR are unaffected by the scale of a column, so only the rank checks
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,8 @@ SMALLEST_SINGULAR_VALUE = 1e-9
 _MOST_ROWS_IN_A_BATCHED_SVD = 32
 _MOST_UNROLLED = 32
 
-T = TypeVar("T")
 
-
-def _lane_by_lane(factorise: Callable[[Array], T]) -> Callable[[Array], T]:
+def _lane_by_lane[T](factorise: Callable[[Array], T]) -> Callable[[Array], T]:
     """Under any number of ``vmap``s, factorise one matrix at a time on a CPU, and all at once elsewhere."""
 
     @custom_vmap
@@ -43,13 +41,8 @@ def _lane_by_lane(factorise: Callable[[Array], T]) -> Callable[[Array], T]:
     return functools.wraps(factorise)(lambda matrix: of_matrix(matrix))
 
 
-def _batched(factors: T) -> tuple[T, Any]:
+def _batched[T](factors: T) -> tuple[T, Any]:
     return factors, jax.tree.map(lambda _: True, factors)
-
-
-def product(left: Array, right: Array) -> Array:
-    """``left @ right`` for small matrices, as a sum of products, which fuses with its neighbours."""
-    return jnp.sum(left[:, :, None] * right, axis=1)
 
 
 def _is_tall(matrix: Array) -> bool:

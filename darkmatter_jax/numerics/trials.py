@@ -1,6 +1,6 @@
 """One turn of the search for a minimum: judge a trial point, and then stop or plan the next."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +15,6 @@ from darkmatter_jax.status import Status, first_failure
 
 _MOST_EVALUATIONS = 1500
 _LONGEST_GROWTH = 300
-Tree = TypeVar("Tree")
 
 
 class _Plan(NamedTuple):
@@ -44,7 +43,7 @@ class Search(NamedTuple):
     status: Code
 
 
-def choose(condition: Flag, chosen: Tree, otherwise: Tree) -> Tree:
+def choose[Tree](condition: Flag, chosen: Tree, otherwise: Tree) -> Tree:
     """One of two pytrees."""
     # A branch compiles to no code, where a selection would compile a kernel for each leaf.
     return lax.cond(condition, lambda: chosen, lambda: otherwise)

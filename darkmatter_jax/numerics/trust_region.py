@@ -21,11 +21,11 @@ class Region(NamedTuple):
         """The size of a step, in the units of the radius."""
         return jnp.linalg.norm(self.scale * step)
 
-    def around(self, here: Reading) -> "Region":
+    def around(self, here: Reading) -> Region:
         """Moved to a new point. The scale remembers its past, or a parameter that fades would be free to leap."""
         return self._replace(scale=jnp.fmax(self.bends * self.scale, here.scale))
 
-    def after(self, length: Scalar, accepted: Flag, agreement: Scalar) -> "Region":
+    def after(self, length: Scalar, accepted: Flag, agreement: Scalar) -> Region:
         """Resized after a trial of this length achieved this share of the promised decrease."""
         grown = jnp.where(agreement > 0.75, jnp.maximum(self.radius, 2 * length), self.radius)
         kept = jnp.where(agreement < 0.25, length / 2, grown)

@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+lazy import pandas
 
 from darkmatter_jax.covariance import Covariance
 from darkmatter_jax.estimators.estimator import run
@@ -170,8 +171,6 @@ def holdout(
         >>> found.test.df, found.baseline_test.df
         (5, 3)
     """
-    import pandas  # slow to import
-
     posed = functools.partial(pose, model, start, bounds=bounds, fixed=fixed)
     whole = Divisible.of(posed, data, covariance, "dm.holdout")
     dates = whole.sample.dates(whole.length)

@@ -66,7 +66,7 @@ class Part(abc.ABC):
         """Which moments are not what they would be on the slice, at this point or near the start."""
         return jnp.zeros(len(self.problem.signature.moment_names), bool)
 
-    def quicker(self) -> "Part | None":
+    def quicker(self) -> Part | None:
         """A form that runs faster and gives the same answers wherever it does not fail, if there is one."""
         return None
 
@@ -219,7 +219,7 @@ class Divisible(NamedTuple):
         closes_over = any(all(array is not loaded for loaded in sample.loaded.values()) for array in read)
         try:
             problem, part = self.pose(sample.assemble(given), Robust())
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             if closes_over:
                 return None
             raise

@@ -2,27 +2,23 @@
 
 import contextlib
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas
 
 from darkmatter_jax.inputs.checks import require
 from darkmatter_jax.status import is_traced
 
-if TYPE_CHECKING:
-    import pandas
 
-
-def span(labels: "pandas.Index") -> str:
+def span(labels: pandas.Index) -> str:
     """The first and the last of these labels, in words. Dates at midnight show no time."""
     first, last = labels[[0, -1]].to_flat_index().astype(str)
     return f"from {first} to {last}"
 
 
-def _rows_before(date: Any, dates: "pandas.Index") -> int:
-    import pandas  # slow to import
-
+def _rows_before(date: Any, dates: pandas.Index) -> int:
     times = dates.get_level_values(0)
     if times.dtype.kind == "O" and not isinstance(times, pandas.PeriodIndex):
         # Text sorts by spelling and not by time, so only an equal label can be trusted.
@@ -41,7 +37,7 @@ def _rows_before(date: Any, dates: "pandas.Index") -> int:
     return int(np.sum(times < (start.tz_localize(zone) if zone else start)))
 
 
-def earlier_rows(split: Any, length: int, dates: "pandas.Index | None") -> int:
+def earlier_rows(split: Any, length: int, dates: pandas.Index | None) -> int:
     """How many of so many rows come before the split. A number beyond the last row is a date, such as a year."""
     if is_traced(split):
         raise TypeError("`split` sets the shape of an array, so it cannot be traced. Mark it static in jax.jit.")

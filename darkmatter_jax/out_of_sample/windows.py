@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Int
+lazy import pandas
 
 from darkmatter_jax.covariance import Covariance
 from darkmatter_jax.estimators.estimator import run
@@ -34,9 +35,6 @@ from darkmatter_jax.runtime.compilation import is_direct
 from darkmatter_jax.runtime.pytrees import pytree, static
 from darkmatter_jax.shapes import Scalar
 from darkmatter_jax.status import EstimationError, Status, first_failure, is_traced
-
-if TYPE_CHECKING:
-    import pandas
 
 # A shorter batch would save too little time to be worth the risk of compiling twice.
 _LONG_BATCH_BYTES = 2**23
@@ -76,7 +74,7 @@ class Windows(Printable):
         return None if self.intervals is None else self.intervals.fragility
 
     @property
-    def dates(self) -> "pandas.Index":
+    def dates(self) -> pandas.Index:
         """The label of each window's last row, or its position if the data has no labels."""
         return self._dates.index
 
@@ -107,7 +105,7 @@ class Windows(Printable):
             fields["interval"] = {name: getattr(self.intervals, name) for name in ("low", "high", "status")}
         return fields
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pandas.DataFrame:
         """One row for each window, under the date of its last row."""
         return frame_of(columns_of(jax.device_get(self), 1), self.dates)
 
@@ -176,8 +174,6 @@ def _every_window(job: _Job, ends: Int[np.ndarray, "windows 2"]) -> _Outcome:
 
 
 def _dates(whole: Divisible, stops: np.ndarray) -> Labels:
-    import pandas  # slow to import
-
     dates = whole.sample.dates(whole.length)
     return Labels(pandas.Index(stops - 1, name="last row") if dates is None else dates[stops - 1])
 

@@ -1,17 +1,15 @@
 """The eigenvalues, and the fragility by parameter and by restriction, as bars on one scale."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from darkmatter_jax.inputs.checks import require_count, suggests_keywords
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.plots.canvas import DARK, LIGHT, LITERAL, MIDDLE, axes, fitted, one_fragility, spans_decades
 from darkmatter_jax.report import number
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _ROW_INCHES = 0.24
 _HEADING_ROWS = 1.5
@@ -55,7 +53,7 @@ def _groups(result: Fragility, most: int | None) -> list[_Group]:
 
 
 @suggests_keywords
-def fragility(result: Fragility, *, most: int | None = 10, ax: "Axes | None" = None) -> "Axes":
+def fragility(result: Fragility, *, most: int | None = 10, ax: Axes | None = None) -> Axes:
     """Draw the eigenvalues, each parameter's fragility, and the worst case without each restriction.
 
     Bars start at 1, where prices add nothing. A short bar among the restrictions marks the price that does the work.

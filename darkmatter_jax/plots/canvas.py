@@ -1,15 +1,15 @@
 """What the plots share: axes, colours, literal text, and the check of a result."""
 
-from typing import TYPE_CHECKING, Any
+from importlib.util import find_spec
+from typing import Any
 
 import jax
 import numpy as np
+lazy from matplotlib import pyplot
+lazy from matplotlib.axes import Axes
 
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.status import Status, is_traced
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # Far enough apart in lightness to differ in grey print.
 LIGHT = "#c9dcec"
@@ -25,18 +25,12 @@ _LINE = 30
 _WIDE_RATIO = 30
 
 
-def axes(ax: "Axes | None", size: tuple[float, float] = (5.6, 4.2)) -> "Axes":
+def axes(ax: Axes | None, size: tuple[float, float] = (5.6, 4.2)) -> Axes:
     """The user's axes, or those of a new figure with this size in inches."""
-    try:
-        from matplotlib.axes import Axes
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "matplotlib":
-            raise
+    if find_spec("matplotlib") is None:
         hint = 'Plots need matplotlib. Install it with pip install ".[plots]" in your clone of darkmatter_jax.'
-        raise ModuleNotFoundError(hint, name="matplotlib") from None
+        raise ModuleNotFoundError(hint, name="matplotlib")
     if ax is None:
-        from matplotlib import pyplot
-
         return pyplot.figure(figsize=size, layout="constrained").add_subplot()
     if not isinstance(ax, Axes):
         raise TypeError(f"`ax` must be one matplotlib Axes, but is a {type(ax).__name__}.")
@@ -55,19 +49,19 @@ def fitted(name: Any, width: int = _LINE) -> str:
     return f"{text[:cut]}\n{text[cut:]}"
 
 
-def label_axes(ax: "Axes", x: Any, y: Any) -> None:
+def label_axes(ax: Axes, x: Any, y: Any) -> None:
     """Name both axes."""
     ax.set_xlabel(fitted(x, 60), **LITERAL)
     ax.set_ylabel(fitted(y, 45), **LITERAL)
 
 
-def legend(ax: "Axes", **options: Any) -> None:
+def legend(ax: Axes, **options: Any) -> None:
     """Add a legend of literal text."""
     for text in ax.legend(**{"fontsize": "small", "edgecolor": "none", "framealpha": 0.85} | options).get_texts():
         text.set(**LITERAL)
 
 
-def legend_above(ax: "Axes", columns: int = 2) -> None:
+def legend_above(ax: Axes, columns: int = 2) -> None:
     """Add a legend, if anything has a label, above axes that have no empty corner."""
     if ax.get_legend_handles_labels()[0]:
         legend(ax, loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0)

@@ -1,9 +1,13 @@
 """Figures over time: results in moving windows, and each row's influence."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+lazy from matplotlib.text import Text
 
 from darkmatter_jax.inference.influence import Influence
 from darkmatter_jax.inputs.checks import require, require_choice, require_count, suggests_keywords
@@ -23,21 +27,14 @@ from darkmatter_jax.plots.canvas import (
     spans_decades,
 )
 
-if TYPE_CHECKING:
-    import pandas
-    from matplotlib.axes import Axes
-
 _SIZE = (6.4, 3.4)
 _TEXT_TICKS = 6
 _LABEL_DISTANCES = (2, 14, 26)
 _MEASURES = {"worst case": "worst_case", "dark matter": "dark_matter"}
 
 
-def _times(ax: "Axes", labels: "pandas.Index") -> np.ndarray:
+def _times(ax: Axes, labels: pandas.Index) -> np.ndarray:
     """Where each row goes: at its date or number if those rise, and otherwise at its position, under its label."""
-    import pandas
-    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-
     times = labels.start_time if isinstance(labels, pandas.PeriodIndex) else labels
     if times.inferred_type == "date":
         times = pandas.DatetimeIndex(times)
@@ -52,7 +49,7 @@ def _times(ax: "Axes", labels: "pandas.Index") -> np.ndarray:
     return np.arange(len(labels))
 
 
-def _finish(ax: "Axes", x: str, y: str) -> "Axes":
+def _finish(ax: Axes, x: str, y: str) -> Axes:
     label_axes(ax, x, y)
     ax.spines[["top", "right"]].set_visible(False)
     legend_above(ax, 3)
@@ -72,7 +69,7 @@ def _parameter_path(result: Windows, name: str) -> np.ndarray:
 
 
 @suggests_keywords
-def windows(result: Windows, quantity: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
+def windows(result: Windows, quantity: str | None = None, *, ax: Axes | None = None) -> Axes:
     """Draw an estimate or the measure against the end of each window, within the band of its confidence intervals.
 
     The band holds for one window at a time. A window that failed leaves a gap, and is marked on the time axis.
@@ -132,7 +129,7 @@ def windows(result: Windows, quantity: str | None = None, *, ax: "Axes | None" =
 
 
 @suggests_keywords
-def influence(result: Influence, quantity: str | None = None, *, labelled: int = 3, ax: "Axes | None" = None) -> "Axes":
+def influence(result: Influence, quantity: str | None = None, *, labelled: int = 3, ax: Axes | None = None) -> Axes:
     """Draw each row's effect on one estimate against its date. Without that row, the estimate would be so much lower.
 
     Args:
@@ -170,10 +167,8 @@ def influence(result: Influence, quantity: str | None = None, *, labelled: int =
     return _finish(ax, "row" if labels.dtype.kind in "iu" and labels.name is None else "", f"effect on {quantity}")
 
 
-def _label_rows(ax: "Axes", times: np.ndarray, effects: np.ndarray, labels: Any, rows: np.ndarray) -> None:
+def _label_rows(ax: Axes, times: np.ndarray, effects: np.ndarray, labels: Any, rows: np.ndarray) -> None:
     """Name these rows at the tips of their lines, or further out where that place is taken."""
-    from matplotlib.text import Text
-
     ax.autoscale_view()
     leader = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 0}
     style: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small", "ha": "center", **LITERAL}

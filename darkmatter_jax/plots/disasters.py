@@ -1,9 +1,12 @@
 """The rare-disaster economy's fragility over (p, ξ), with what the data allow and what matches the premium."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.patheffects import withStroke
+lazy from matplotlib.ticker import LogLocator, NullFormatter
 
 from darkmatter_jax.economies.rare_disaster.economy import RareDisaster
 from darkmatter_jax.inputs.arrays import as_real
@@ -12,9 +15,6 @@ from darkmatter_jax.plots.canvas import ACCENT, IN_WORDS, axes, legend_above, re
 from darkmatter_jax.plots.surface import Axis, draw_cells, draw_contours
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.shapes import Scalar
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _CELLS = 80
 _CURVE_POINTS = 400
@@ -44,10 +44,8 @@ def _sides(economy: RareDisaster, data: Any, level: float, p: Any, xi: Any) -> t
     return Axis.of("p", np.asarray(as_real(p, "`p`"))), Axis.of("xi", np.asarray(as_real(xi, "`xi`")))
 
 
-def _region(ax: "Axes", economy: RareDisaster, data: Any, level: float, x: Axis, y: Axis) -> list[np.ndarray]:
+def _region(ax: Axes, economy: RareDisaster, data: Any, level: float, x: Axis, y: Axis) -> list[np.ndarray]:
     """Outline the pairs that consumption does not reject, and return the outline."""
-    from matplotlib.patheffects import withStroke
-
     found = jax.device_get(economy.confidence_set(data, x.values, y.values, level=level))
     style: dict[str, Any] = {"color": "white", "linestyle": "--", "linewidth": 1.8}
     style["path_effects"] = [withStroke(linewidth=3.2, foreground="black")]
@@ -63,9 +61,7 @@ def _region(ax: "Axes", economy: RareDisaster, data: Any, level: float, x: Axis,
     return pieces
 
 
-def _curve_and_point(ax: "Axes", curve: np.ndarray, premium: float, point: np.ndarray) -> None:
-    from matplotlib.patheffects import withStroke
-
+def _curve_and_point(ax: Axes, curve: np.ndarray, premium: float, point: np.ndarray) -> None:
     rim = [withStroke(linewidth=4, foreground="white")]
     ax.plot(*curve.T, color=ACCENT, linewidth=2.2, path_effects=rim, label=f"equity premium of {100 * premium:.3g}%")
     marks: dict[str, Any] = {"color": "white", "markeredgecolor": "black", "zorder": 4}
@@ -82,8 +78,8 @@ def disaster_map(
     p: Any = None,
     xi: Any = None,
     levels: Any = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the worst case over (p, ξ), with their confidence region and the curve along which the premium is equal.
 
     Args:
@@ -119,8 +115,6 @@ def disaster_map(
     ax = axes(ax, (6.2, 4.6))
     surface = draw_cells(ax, x, y, runs, IN_WORDS["worst_case"])
     if not y.is_log and y.edges[0] > 0:
-        from matplotlib.ticker import LogLocator, NullFormatter
-
         # The measure changes fastest at the lowest ξ, and a logarithm gives those more room.
         ax.set_yscale("log")
         ticks = LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 7))

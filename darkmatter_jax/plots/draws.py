@@ -1,9 +1,10 @@
 """The baseline's and the full model's posteriors for one or two parameters."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from darkmatter_jax.inputs.checks import listing, require, require_choice, require_flag, suggests_keywords
 from darkmatter_jax.inputs.parameters import as_names
@@ -21,9 +22,6 @@ from darkmatter_jax.plots.canvas import (
 from darkmatter_jax.plots.plane import draw_move, frame, inset, is_tiny, padded, worst_move
 from darkmatter_jax.report import number
 from darkmatter_jax.status import Status
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_POINTS = 2000
 # A few draws far out in a heavy tail would otherwise set the view.
@@ -81,7 +79,7 @@ def _histogram(draws: np.ndarray, log: bool) -> tuple[np.ndarray, np.ndarray]:
     return counts / (len(values) * np.diff(edges)), 10**edges if log else edges
 
 
-def _one(ax: "Axes", baseline: np.ndarray, full: np.ndarray, name: str, log: bool) -> None:
+def _one(ax: Axes, baseline: np.ndarray, full: np.ndarray, name: str, log: bool) -> None:
     (wide, wide_edges), (narrow, narrow_edges) = _histogram(baseline, log), _histogram(full, log)
     ax.stairs(wide, wide_edges, fill=True, facecolor=LIGHT, edgecolor=MIDDLE, linewidth=1, label="baseline")
     ax.stairs(narrow, narrow_edges, color=DARK, linewidth=1.6, label="full model")
@@ -104,7 +102,7 @@ def _thinned(draws: np.ndarray) -> np.ndarray:
     return draws[np.linspace(0, len(draws) - 1, min(len(draws), _MOST_POINTS)).astype(int)]
 
 
-def _two(ax: "Axes", baseline: np.ndarray, full: np.ndarray, names: Sequence[str], logs: list[bool]) -> None:
+def _two(ax: Axes, baseline: np.ndarray, full: np.ndarray, names: Sequence[str], logs: list[bool]) -> None:
     # The draws themselves, because any smoothing would fatten a thin and curved posterior.
     wide: dict[str, Any] = {"s": 12, "facecolors": "none", "edgecolors": MIDDLE, "linewidths": 0.5}
     narrow: dict[str, Any] = {"s": 4, "color": DARK, "linewidths": 0}
@@ -133,8 +131,8 @@ def posteriors(
     parameters: str | Sequence[str] | None = None,
     *,
     worst_direction: bool = False,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the baseline's and the full model's posteriors: histograms for one parameter, and draws for two.
 
     Args:

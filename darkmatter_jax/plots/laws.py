@@ -1,18 +1,16 @@
 """The distribution of Monte Carlo outcomes against their large-sample law."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import require, suggests_keywords
 from darkmatter_jax.limits import Law
 from darkmatter_jax.plots.canvas import ACCENT, DARK, LIGHT, axes, label_axes, legend, require_concrete, spans_decades
 from darkmatter_jax.plots.plane import padded
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_STEPS = 4000
 
@@ -36,7 +34,7 @@ def _single(law: Any) -> Law:
 
 
 @suggests_keywords
-def limit_law(draws: Any, law: Law, *, label: str | None = None, ax: "Axes | None" = None) -> "Axes":
+def limit_law(draws: Any, law: Law, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """Draw the distribution function of Monte Carlo outcomes against that of their limit law.
 
     Were the outcomes independent draws from the law, their curve would stay wholly inside the band in at least 95% of

@@ -1,18 +1,16 @@
 """A number over the two axes of a sweep."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from darkmatter_jax.inputs.arrays import as_real
 from darkmatter_jax.inputs.checks import listing, require, require_choice, suggests_keywords
 from darkmatter_jax.plots.canvas import IN_WORDS, axes, legend_above
 from darkmatter_jax.plots.surface import Axis, draw_cells, draw_contours
 from darkmatter_jax.sweeps.result import Sweep
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def _plane(sweep: Sweep) -> list[Axis]:
@@ -39,8 +37,8 @@ def _quantity(names: Sequence[str], quantity: str | None) -> str:
 
 @suggests_keywords
 def fragility_map(
-    sweep: Sweep, quantity: str | None = None, *, levels: Any = None, label: str | None = None, ax: "Axes | None" = None
-) -> "Axes":
+    sweep: Sweep, quantity: str | None = None, *, levels: Any = None, label: str | None = None, ax: Axes | None = None
+) -> Axes:
     """Draw a number over the two axes of a sweep, with contours. The first axis runs across.
 
     A cell shows the median of its successful runs. It is blank and hatched if it has none, and is marked if only

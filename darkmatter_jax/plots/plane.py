@@ -1,13 +1,12 @@
 """The plane of two parameters, in which the full model's region lies within the baseline's."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.patheffects import withStroke
 
 from darkmatter_jax.plots.canvas import ACCENT, DARK
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # A region below this share of the view is magnified.
 _TINY = 0.06
@@ -24,10 +23,8 @@ def worst_move(baseline: np.ndarray, full: np.ndarray) -> tuple[float, np.ndarra
     return float(spreads[-1] ** -2), directions[-1] @ root
 
 
-def draw_move(ax: "Axes", centre: np.ndarray, move: np.ndarray, label: str) -> None:
+def draw_move(ax: Axes, centre: np.ndarray, move: np.ndarray, label: str) -> None:
     """Draw the line from ``centre - move`` to ``centre + move``, with enough points to bend on a log scale."""
-    from matplotlib.patheffects import withStroke
-
     points = centre + np.linspace(-1, 1, 401)[:, None] * move
     rim = [withStroke(linewidth=3, foreground="white")]
     ax.plot(*points.T, color=ACCENT, linestyle="-.", linewidth=1.5, label=label, zorder=2.5, path_effects=rim)
@@ -49,7 +46,7 @@ def is_tiny(inner: Any, outer: Any, log: bool) -> bool:
     return bool(np.ptp(_scaled(inner, log)) < _TINY * np.ptp(_scaled(outer, log)))
 
 
-def inset(ax: "Axes", bounds: tuple[float, float, float, float]) -> "Axes":
+def inset(ax: Axes, bounds: tuple[float, float, float, float]) -> Axes:
     """Small axes for a magnified view of the full model."""
     zoom = ax.inset_axes(bounds)
     zoom.tick_params(labelsize="x-small")
@@ -60,7 +57,7 @@ def inset(ax: "Axes", bounds: tuple[float, float, float, float]) -> "Axes":
     return zoom
 
 
-def frame(ax: "Axes", outer: np.ndarray, inner: np.ndarray, logs: Any = (False, False)) -> "Axes | None":
+def frame(ax: Axes, outer: np.ndarray, inner: np.ndarray, logs: Any = (False, False)) -> Axes | None:
     """Fit the view to ``outer``, with room for a legend. If ``inner`` is then a speck, ring it and return an inset.
 
     Each box is [[left, bottom], [right, top]].

@@ -1,15 +1,12 @@
 """The dark matter of several economies, on one scale."""
 
-from typing import TYPE_CHECKING
+lazy from matplotlib.axes import Axes
 
 from darkmatter_jax.economies.ranking import Ranking
 from darkmatter_jax.plots.canvas import DARK, IN_WORDS, LITERAL, axes, fitted, spans_decades
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
-
-def ranking(result: Ranking, *, ax: "Axes | None" = None) -> "Axes":
+def ranking(result: Ranking, *, ax: Axes | None = None) -> Axes:
     """Draw each economy's dark matter, with two Monte Carlo errors on each side and the parameters that carry it.
 
     Args:

@@ -1,9 +1,10 @@
 """The baseline's and the full model's confidence ellipses for two parameters."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from darkmatter_jax.inputs.checks import (
     listing,
@@ -19,9 +20,6 @@ from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.plots.canvas import DARK, LIGHT, MIDDLE, axes, label_axes, legend, one_fragility
 from darkmatter_jax.plots.plane import draw_move, frame, worst_move
 from darkmatter_jax.report import number
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # Beyond this, rounding in a stored information matrix would reach the four digits that the legend shows.
 _WORST_CONDITION = 1e12
@@ -73,8 +71,8 @@ def ellipses(
     *,
     rows: int | None = None,
     level: float = 0.95,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw both models' large-sample confidence ellipses for two parameters, and the pair's worst direction.
 
     The other parameters count as unknown. Along the worst direction, the baseline's ellipse is longer than the full

@@ -1,16 +1,17 @@
 """A number over two axes, as coloured cells with labelled contours."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.font_manager import FontProperties
+lazy from matplotlib.patheffects import withStroke
+lazy from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from darkmatter_jax.inputs.checks import require
 from darkmatter_jax.plots.canvas import LITERAL, fitted, label_axes, spans_decades
 from darkmatter_jax.report import number
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # Differences this small, relative to the values, are rounding error and get no contours.
 _FLAT = 1e-9
@@ -52,8 +53,6 @@ class Axis(NamedTuple):
 
 
 def _round_levels(low: float, high: float, log: bool) -> np.ndarray:
-    from matplotlib.ticker import MaxNLocator
-
     if not log:
         return np.asarray(MaxNLocator(7).tick_values(low, high))
     powers = np.arange(np.floor(np.log10(low)), np.ceil(np.log10(high)) + 1)
@@ -62,9 +61,7 @@ def _round_levels(low: float, high: float, log: bool) -> np.ndarray:
     return 10 ** powers[:: -(-len(powers) // 9)]
 
 
-def _scale(ax: "Axes", x: Axis, y: Axis) -> None:
-    from matplotlib.ticker import LogLocator, NullFormatter
-
+def _scale(ax: Axes, x: Axis, y: Axis) -> None:
     ax.set(xscale="log" if x.is_log else "linear", yscale="log" if y.is_log else "linear")
     for axis, along in ((ax.xaxis, x), (ax.yaxis, y)):
         # Over a short range, matplotlib labels minor ticks in powers of ten, and they collide.
@@ -72,7 +69,7 @@ def _scale(ax: "Axes", x: Axis, y: Axis) -> None:
             axis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
-def _mark_failures(ax: "Axes", x: Axis, y: Axis, failed_share: np.ndarray) -> None:
+def _mark_failures(ax: Axes, x: Axis, y: Axis, failed_share: np.ndarray) -> None:
     """Hatch the cells with no value, which in grey print would pass for the lightest colour, and mark partial ones."""
     if (failed_share == 1).any():
         hatching: dict[str, Any] = {"facecolor": "white", "edgecolor": "0.6", "hatch": "////", "linewidth": 0}
@@ -83,7 +80,7 @@ def _mark_failures(ax: "Axes", x: Axis, y: Axis, failed_share: np.ndarray) -> No
         ax.scatter(x.values[columns], y.values[rows], label="some runs failed", zorder=3, **marks)
 
 
-def draw_cells(ax: "Axes", x: Axis, y: Axis, runs: np.ndarray, title: str) -> np.ma.MaskedArray:
+def draw_cells(ax: Axes, x: Axis, y: Axis, runs: np.ndarray, title: str) -> np.ma.MaskedArray:
     """Colour each cell by the median of its finite runs, which have the shape (y, x, runs). Returns those medians."""
     surface = np.ma.median(np.ma.masked_invalid(runs), axis=2)
     low = float(surface.min())
@@ -114,10 +111,8 @@ def _along(line: np.ndarray, count: int) -> np.ndarray:
     return np.column_stack([np.interp(np.linspace(0, distances[-1], count), distances, each) for each in line.T])
 
 
-def _places(ax: "Axes", contours: Any, names: Sequence[str], avoided: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _places(ax: Axes, contours: Any, names: Sequence[str], avoided: Sequence[np.ndarray]) -> list[np.ndarray]:
     """For each contour with room, the point that is furthest from the frame, the other labels and these lines."""
-    from matplotlib.font_manager import FontProperties
-
     letter = FontProperties(size="small").get_size_in_points() * ax.figure.dpi / 72
     to_page = ax.transData.transform
     frame = ax.bbox.get_points()
@@ -136,11 +131,9 @@ def _places(ax: "Axes", contours: Any, names: Sequence[str], avoided: Sequence[n
 
 
 def draw_contours(
-    ax: "Axes", x: Axis, y: Axis, surface: np.ma.MaskedArray, levels: Any, avoided: Sequence[np.ndarray] = ()
+    ax: Axes, x: Axis, y: Axis, surface: np.ma.MaskedArray, levels: Any, avoided: Sequence[np.ndarray] = ()
 ) -> None:
     """Draw contours at these levels, or at round ones. Their labels keep clear of each other and of these lines."""
-    from matplotlib.patheffects import withStroke
-
     if _is_flat(surface):
         return
     low = float(surface.min())

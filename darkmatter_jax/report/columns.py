@@ -4,15 +4,13 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas
 
 from darkmatter_jax.report.layout import Table
 from darkmatter_jax.status import Status
-
-if TYPE_CHECKING:
-    import pandas
 
 Columns = dict[str, np.ndarray]
 
@@ -70,10 +68,8 @@ def is_status(name: str, values: np.ndarray) -> bool:
     return bool(np.all((values >= 0) & (values <= max(Status))))
 
 
-def frame_of(columns: Columns, index: Any = None) -> "pandas.DataFrame":
+def frame_of(columns: Columns, index: Any = None) -> pandas.DataFrame:
     """The columns as a frame, with each status under its name."""
-    import pandas  # slow to import
-
     labels = [status.name for status in Status]
     table = {
         name: pandas.Categorical.from_codes(column, labels) if is_status(name, column) else column  # pyright: ignore

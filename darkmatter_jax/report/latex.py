@@ -129,7 +129,7 @@ def tabular(headers: Sequence[str], rows: Sequence[Sequence[str]], symbols: Symb
     """A table in the style of booktabs."""
     cells = [[_cell(text, symbols) for text in row] for row in (headers, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [" & ".join(map(str.ljust, row, widths)) + r" \\" for row in cells]
+    lines = [" & ".join(map(str.ljust, row, widths, strict=True)) + r" \\" for row in cells]
     if headers:
         lines.insert(1, r"\midrule")
     opening = f"\\begin{{tabular}}{{l{'r' * (len(widths) - 1)}}}"

@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+lazy from tabulate import tabulate
+
 from darkmatter_jax.report import latex
 from darkmatter_jax.report.digits import number
 from darkmatter_jax.status import Status
@@ -22,8 +24,6 @@ class Table(NamedTuple):
         return [[str(label), *map(number, values)] for label, *values in self.rows]
 
     def render(self, style: str) -> str:
-        from tabulate import tabulate  # slow to import, and only printing needs it
-
         cells = self._cells()
         alignment = ["left", *["right"] * (len(cells[0]) - 1)]
         return tabulate(cells, list(map(str, self.headers)), style, disable_numparse=True, colalign=alignment)

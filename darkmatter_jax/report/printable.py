@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import numpy as np
+lazy import pandas
 
 from darkmatter_jax.report.columns import columns_of, frame_of, summary_of
 from darkmatter_jax.report.digits import rounded_for_print
@@ -16,13 +17,10 @@ from darkmatter_jax.report.latex import Symbols
 from darkmatter_jax.report.layout import Report
 from darkmatter_jax.status import is_traced
 
-if TYPE_CHECKING:
-    import pandas
-
 
 def _for_a_batch_too(to_frame: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(to_frame)
-    def of_either(self: "Printable", *arguments: Any, **options: Any) -> Any:
+    def of_either(self: Printable, *arguments: Any, **options: Any) -> Any:
         return (Printable.to_frame if self.batch_shape else to_frame)(self, *arguments, **options)
 
     return of_either
@@ -61,10 +59,8 @@ class Printable(eqx.Module):
         """The leading axes that ``vmap``, a sweep or a batched call added. One result has none."""
         return np.shape(self._scalar())
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pandas.DataFrame:
         """A pandas frame with a column for each main number, and a row for each result of a batch."""
-        import pandas  # slow to import
-
         shape = self.batch_shape
         index = pandas.MultiIndex.from_product(list(map(range, shape))) if len(shape) > 1 else None
         return frame_of(columns_of(jax.device_get(self), len(shape)), index)

@@ -1,7 +1,7 @@
 """Compile a computation that calls the user's functions, without ever keeping a stale trace of them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array
@@ -9,15 +9,13 @@ from jax import Array
 from darkmatter_jax.runtime.compilation import compiled, is_direct
 from darkmatter_jax.runtime.tracing import Program, trace
 
-T = TypeVar("T")
-
 
 @compiled
 def _run(program: Program) -> list[Array]:
     return program([])
 
 
-def traced_afresh(compute: Callable[[], T]) -> T:
+def traced_afresh[T](compute: Callable[[], T]) -> T:
     """``compute()``. A direct call traces it every time and compiles it once, and a caller's trace takes it in."""
     if not is_direct():
         return compute()

@@ -5,6 +5,8 @@ import math
 import os
 from pathlib import Path
 
+lazy import psutil
+
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
 
@@ -64,8 +66,6 @@ def _room(folder: Path) -> float:
 
 def free_host_memory() -> float:
     """How many more bytes this process may take."""
-    import psutil  # slow to import
-
     megabytes = min(
         _from_slurm("SLURM_MEM_PER_NODE"), _from_slurm("SLURM_MEM_PER_CPU") * _from_slurm("SLURM_CPUS_ON_NODE")
     )

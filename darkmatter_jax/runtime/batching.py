@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,6 @@ from darkmatter_jax.status import is_traced
 
 __all__ = ["chunk_size", "chunked_under_vmap", "map_in_chunks", "map_lanes"]
 
-T = TypeVar("T")
 
 # On a CPU, enough work to hide the cost of a dispatch, and little enough to share out evenly.
 _TASK_BYTES = 2**24
@@ -87,7 +86,7 @@ def map_in_chunks(function: Callable[[Any], Any], lanes: Any, chunk: int) -> Any
     return _map_traced_once(jax.jit(lambda lane: function(lane)), lanes, chunk, None)
 
 
-def chunked_under_vmap(function: Callable[[jax.Array], T]) -> Callable[[jax.Array], T]:
+def chunked_under_vmap[T](function: Callable[[jax.Array], T]) -> Callable[[jax.Array], T]:
     """Make a caller's ``vmap`` of this function of one array run in chunks too."""
     chunked = custom_vmap(function)
 

@@ -5,22 +5,14 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 from jax.extend.core import JaxprEqn, get_opaque_trace_state
 
-from darkmatter_jax.runtime.products import HAS_FAULT, mend_products
-
-Core = TypeVar("Core", bound=Callable[..., Any])
-
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
-# The older code generator compiles a third sooner, though a batch then runs more slowly. Later versions of JAX lack it.
-_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
-# This leaves float64 matrix products on a GPU to cuBLAS, and so avoids the fault that products.py describes.
-_NO_TRITON = {"xla_gpu_enable_triton_gemm": False} if HAS_FAULT else {}
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 # JAX reuses its trace of a loop body, a branch or a jitted function only while this context has the same value.
 _epoch = jax.make_user_context(0)
@@ -96,7 +88,9 @@ class _Kept:
 _kept = _Kept()
 
 
-def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bool = False) -> Core:
+def compiled[Core: Callable[..., Any]](
+    function: Core, *, static: int | tuple[int, ...] = (), one_core: bool = False
+) -> Core:
     """Jit a function that reads nothing but its arguments.
 
     Options can be given only to the outermost ``jit``, so under a caller's transformation there are none.
@@ -109,14 +103,13 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
         _kept.new_programs += 1
         return function(*arguments)
 
-    options = _WIDE | _NO_TRITON | (_ONE_CORE if one_core else _QUICK)
+    options = _WIDE | (_ONE_CORE if one_core else {})
     outermost = jax.jit(counted, static_argnums=static, compiler_options=options)
     _kept.cores += nested, outermost
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if not is_direct():
-            mend_products()
             with self_contained():
                 return nested(*arguments)
         _kept.make_room()
@@ -126,6 +119,6 @@ def compiled(function: Core, *, static: int | tuple[int, ...] = (), one_core: bo
     return cast(Core, call)
 
 
-def compiled_with_static(*positions: int) -> Callable[[Core], Core]:
+def compiled_with_static[Core: Callable[..., Any]](*positions: int) -> Callable[[Core], Core]:
     """The decorator ``compiled``, for a function whose arguments at these positions set shapes or options."""
     return functools.partial(compiled, static=positions)

@@ -8,13 +8,12 @@ import contextlib
 import itertools
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from darkmatter_jax.runtime.allowance import cores, free_host_memory
 
-T = TypeVar("T")
 Device = Any
 """A ``jax.Device``, which type checkers cannot see into."""
 
@@ -87,7 +86,7 @@ def fitting(compile_at: Callable[[int], Any], width: int, device: Device) -> int
     return width
 
 
-def narrowing(attempt: Callable[[int], T], width: int) -> T:
+def narrowing[T](attempt: Callable[[int], T], width: int) -> T:
     """``attempt(width)``, with the width halved for as long as the device runs out of memory."""
     while True:
         try:

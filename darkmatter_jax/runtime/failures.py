@@ -54,7 +54,7 @@ def _while(equation: JaxprEqn, inputs: list[Array]) -> Outcome:
         moved, failed = evaluate(equation.params["body_jaxpr"], [*inputs[first:second], *carry])
         if unfinished.ndim:  # a loop that the user has vectorised, whose finished lanes stand still
             masks = [lax.broadcast_in_dim(unfinished, old.shape, range(unfinished.ndim)) for old in carry]
-            moved = list(map(lax.select, masks, moved, carry))
+            moved = list(map(lax.select, masks, moved, carry, strict=True))
         return checked(moved, failed)
 
     carry, _, failed = lax.while_loop(

@@ -61,7 +61,7 @@ class Fingerprint:
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, Fingerprint) and self.parts == other.parts)
 
-    def __add__(self, other: "Fingerprint") -> "Fingerprint":
+    def __add__(self, other: Fingerprint) -> Fingerprint:
         return Fingerprint((self, other), self.features | other.features)
 
 

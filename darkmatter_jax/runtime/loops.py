@@ -6,21 +6,22 @@ Their bodies are our own closures, which reach a user's code only through a trac
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+lazy from tqdm import tqdm
 
 from darkmatter_jax.runtime.compilation import self_contained
 from darkmatter_jax.status import is_traced
 
-State = TypeVar("State")
-
 _FUSED_STEPS = 32
 
 
-def repeat(unfinished: Callable[[State], Any], advance: Callable[[State], State], state: State, reads: Any) -> State:
+def repeat[State](
+    unfinished: Callable[[State], Any], advance: Callable[[State], State], state: State, reads: Any
+) -> State:
     """``lax.while_loop``, or a Python loop if neither the state nor what the body ``reads`` is traced."""
     if is_traced(state, reads):
         with self_contained():
@@ -30,7 +31,7 @@ def repeat(unfinished: Callable[[State], Any], advance: Callable[[State], State]
     return state
 
 
-def collect(
+def collect[State](
     advance: Callable[[State, Any], tuple[State, Any]], state: State, count: int, reads: Any
 ) -> tuple[State, Any]:
     """``lax.scan`` over ``range(count)``, or a Python loop, as for ``repeat``."""
@@ -45,7 +46,9 @@ def collect(
     return state, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
 
 
-def long_scan(advance: Callable[[State, Any], tuple[State, Any]], state: State, inputs: Any) -> tuple[State, Any]:
+def long_scan[State](
+    advance: Callable[[State, Any], tuple[State, Any]], state: State, inputs: Any
+) -> tuple[State, Any]:
     """``lax.scan`` for many cheap steps, as in a simulation.
 
     A GPU takes longer to launch such a step than to run it, so there many steps are fused into each launch.
@@ -56,8 +59,6 @@ def long_scan(advance: Callable[[State, Any], tuple[State, Any]], state: State, 
 
 def progress_bar(total: int, unit: str, *, done: int = 0, hidden: bool = False) -> Any:
     """A bar that appears after a second, on a terminal or in a notebook, and leaves nothing behind."""
-    from tqdm import tqdm  # slow to import
-
     disable = True if hidden else False if "ipykernel" in sys.modules else None
     return tqdm(total=total, initial=done, unit=unit, unit_scale=True, delay=1, leave=False, disable=disable)
 
@@ -72,6 +73,6 @@ def _refuse_derivative_jvp(*_: Any) -> Any:
     raise TypeError("A Monte Carlo estimate that accepts and rejects draws has no derivative. Use finite differences.")
 
 
-def without_derivative(inputs: State) -> State:
+def without_derivative[State](inputs: State) -> State:
     """The inputs of a sampler. Differentiating through them raises, since the answer would be wrong."""
     return jax.tree.map(lambda leaf: _refuse_derivative(leaf) if is_traced(leaf) else leaf, inputs)

@@ -1,12 +1,10 @@
 """Light pytrees for the values that every call builds. Results and options are Equinox modules, which cost more."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import numpy as np
-
-T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
@@ -15,7 +13,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX can flatten."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 

@@ -7,15 +7,13 @@ gathered into a narrow batch, which runs to the end. Each lane takes the same st
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-
-State = TypeVar("State")
 
 # The narrow loop is compiled too, which a batch as small as a CPU's chunk would not repay.
 _FEWEST_LANES = 128
@@ -35,7 +33,7 @@ def _opened(function: Callable[[Any], Any], state: Any) -> tuple[Callable[[list[
     return call, list(closed.consts)
 
 
-def while_loop(unfinished: Callable[[State], Array], advance: Callable[[State], State], state: State) -> State:
+def while_loop[State](unfinished: Callable[[State], Array], advance: Callable[[State], State], state: State) -> State:
     """``lax.while_loop``, with the same results under ``vmap`` for less work."""
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
     test, read_by_test = _opened(unfinished, state)

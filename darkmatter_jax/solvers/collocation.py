@@ -88,7 +88,7 @@ class _Equations(NamedTuple):
     at_nodes: Float[Array, "nodes terms"]
 
     @classmethod
-    def of(cls, recursion: Recursion, grid: Grid, outcomes: Outcomes) -> "_Equations":
+    def of(cls, recursion: Recursion, grid: Grid, outcomes: Outcomes) -> _Equations:
         bases = grid.bases(outcomes.period, NEXT)
         return cls(recursion, outcomes.payoffs, outcomes.probabilities, bases, jnp.asarray(grid.at_nodes()))
 

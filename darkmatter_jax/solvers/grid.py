@@ -175,14 +175,14 @@ class Grid(eqx.Module):
         positions = self.positions(columns, prefix)
         axes = max(position.ndim for position in positions)
         padded = (lax.broadcast_to_rank(position, axes) for position in positions)
-        return list(map(_basis, padded, self.shape))
+        return list(map(_basis, padded, self.shape, strict=True))
 
-    def through(self, values: Float[Array, " nodes"]) -> "StateFunction":
+    def through(self, values: Float[Array, " nodes"]) -> StateFunction:
         """The function with these values at the nodes."""
         matrix = self.at_nodes()  # whose columns are orthogonal
         return StateFunction(self, (values @ matrix / (matrix**2).sum(axis=0)).reshape(self.shape))
 
-    def enlarged(self, below: Sequence[Array], above: Sequence[Array]) -> "Grid":
+    def enlarged(self, below: Sequence[Array], above: Sequence[Array]) -> Grid:
         """A grid with a quarter more nodes, and with each range extended by these shares of its half width."""
         states = (
             dataclasses.replace(

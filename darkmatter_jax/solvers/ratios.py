@@ -1,7 +1,7 @@
 """The price of a claim and the Epstein-Zin wealth ratio, as functions of the states."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,8 +16,6 @@ from darkmatter_jax.solvers.collocation import Recursion, certainty_equivalent, 
 from darkmatter_jax.solvers.grid import Columns, StateFunction
 from darkmatter_jax.solvers.markov import NEXT, Markov
 from darkmatter_jax.status import Status, first_failure, has_failed, nan_unless
-
-S = TypeVar("S", bound="Solution")
 
 TOLERANCE = 2e-3
 _MOST_OUTSIDE = 0.01
@@ -153,7 +151,7 @@ def _solved(
     return r, fields | {"log_ratio": log_ratio}
 
 
-def _checked(chain: Markov, compute: Callable[[], S]) -> S:
+def _checked[S: "Solution"](chain: Markov, compute: Callable[[], S]) -> S:
     if not isinstance(chain, Markov):
         raise TypeError("`chain` must be a dm.solvers.Markov.")
     solution = traced_afresh(compute)

@@ -48,7 +48,7 @@ def _is_intact(manifest: dict[str, Any]) -> bool:
             and manifest["identity"]["grid"] == digest(manifest["grid"], sort_keys=False)
             and manifest.get("checksum", digest(rest)) == digest(rest)
         )
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         return False
 
 
@@ -130,7 +130,7 @@ class Checkpoint:
         """The manifest, or None if that file is absent or torn."""
         try:
             manifest = json.loads((self.folder / _MANIFEST).read_text("utf-8"))
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise self._not_a_checkpoint()

@@ -70,16 +70,16 @@ class Grid:
             for first in sorted(firsts)
         ]
 
-    def tracing(self, names: Collection[str]) -> "Grid":
+    def tracing(self, names: Collection[str]) -> Grid:
         """The same grid with these columns as floats."""
         return self._replaced({name: self.static_columns[name].astype(float) for name in names})
 
-    def for_compiled_code(self) -> "Grid":
+    def for_compiled_code(self) -> Grid:
         """The same grid with zeros in place of the static values, which are part of the code."""
         return self._replaced({name: np.zeros(len(column)) for name, column in self.static_columns.items()})
 
-    def _replaced(self, columns: dict[str, np.ndarray]) -> "Grid":
-        return Grid(tuple(map(columns.get, self.names, self.columns)), self.names, self.is_product)
+    def _replaced(self, columns: dict[str, np.ndarray]) -> Grid:
+        return Grid(tuple(map(columns.get, self.names, self.columns, strict=True)), self.names, self.is_product)
 
     def to_dict(self) -> dict[str, Any]:
         """The grid as plain lists."""
@@ -87,7 +87,7 @@ class Grid:
         return {"kind": "product" if self.is_product else "table", "columns": columns}
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Grid":
+    def from_dict(cls, stored: dict[str, Any]) -> Grid:
         columns = stored["columns"]
         arrays = (np.array(values, object if _has_text(values) else None) for values in columns.values())
         return cls(tuple(arrays), tuple(columns), stored["kind"] == "product")

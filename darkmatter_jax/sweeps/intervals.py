@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy.special import stdtrit
 
 from darkmatter_jax.report import Printable
 from darkmatter_jax.report.columns import named
@@ -27,18 +28,18 @@ class Intervals(NamedTuple):
     df: Mapping[str, np.ndarray]
 
     @classmethod
-    def of(cls, output: Any) -> "Intervals":
+    def of(cls, output: Any) -> Intervals:
         """Those of every fit in an output."""
         return cls(*(dict(named(_laws(output, part))) for part in range(2)))
 
     @classmethod
-    def of_sections(cls, outputs: Sequence[tuple[np.ndarray, Any]], shape: tuple[int, ...]) -> "Intervals":
+    def of_sections(cls, outputs: Sequence[tuple[np.ndarray, Any]], shape: tuple[int, ...]) -> Intervals:
         """The same for pairs of cells and their output, on a grid of this shape."""
         found = [(cells, cls.of(output)) for cells, output in outputs]
         return cls(*(dict(merged([(cells, own[part]) for cells, own in found], shape)) for part in range(2)))
 
     @classmethod
-    def from_arrays(cls, arrays: Sequence[np.ndarray]) -> "Intervals":
+    def from_arrays(cls, arrays: Sequence[np.ndarray]) -> Intervals:
         names = json.loads(str(arrays[0]))
         return cls(dict(zip(names, arrays[1::2], strict=True)), dict(zip(names, arrays[2::2], strict=True)))
 
@@ -48,8 +49,6 @@ class Intervals(NamedTuple):
         return [np.array(json.dumps(list(self.scales))), *(array for pair in pairs for array in pair)]
 
     def half_widths(self, level: float) -> dict[str, np.ndarray]:
-        from scipy.special import stdtrit  # slow to import
-
         return {name: scale * stdtrit(self.df[name], (1 + level) / 2) for name, scale in self.scales.items()}
 
 

@@ -36,7 +36,7 @@ class Work(NamedTuple):
     devices: int
     chunk_size: int | None
 
-    def part(self, share: float) -> "Work":
+    def part(self, share: float) -> Work:
         """The work of a section that has this share of the cells."""
         return Work(math.ceil(self.lanes * share), self.devices, self.chunk_size and math.ceil(self.chunk_size * share))
 

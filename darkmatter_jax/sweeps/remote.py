@@ -19,6 +19,7 @@ import warnings
 from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any, NamedTuple
+lazy import fcntl
 
 import cloudpickle
 import jax
@@ -74,8 +75,6 @@ def _withdraw(dataset: str) -> None:
 def claim(names: list[str]) -> int:
     """The position of the first name that the fewest processes on this machine hold. It is held until this one ends."""
     try:
-        import fcntl
-
         for turn, (position, name) in ((turn, pair) for turn in itertools.count() for pair in enumerate(names)):
             label = digest([socket.gethostname(), os.getuid(), name, turn])[:16]
             lock = os.open(Path(tempfile.gettempdir(), f"darkmatter-{label}.lock"), os.O_CREAT | os.O_RDWR, 0o600)
@@ -85,7 +84,7 @@ def claim(names: list[str]) -> int:
                 os.close(lock)
             else:
                 return position
-    except (ImportError, OSError):
+    except ImportError, OSError:
         pass
     return os.getpid() % len(names)
 

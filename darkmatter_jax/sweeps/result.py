@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas
 
 from darkmatter_jax.inputs.arrays import row_labels
 from darkmatter_jax.inputs.checks import listing, require_level
@@ -16,9 +17,6 @@ from darkmatter_jax.status import Status
 from darkmatter_jax.sweeps.grid import Grid
 from darkmatter_jax.sweeps.intervals import NO_INTERVALS, Intervals
 from darkmatter_jax.sweeps.table import paper_table
-
-if TYPE_CHECKING:
-    import pandas
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -81,7 +79,7 @@ class Sweep:
         counts = np.bincount(self._first_failure().ravel()).tolist()
         return {Status(code): count for code, count in enumerate(counts) if code != Status.OK and count}
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pandas.DataFrame:
         """One row for each cell and replication, and one column for each number."""
         replication = np.tile(np.arange(self.replications), self.grid.cells)
         table = joined(self._points(self.replications), {"replication": replication})
@@ -127,7 +125,7 @@ class Sweep:
         if unused:
             raise ValueError(f"`truth` names {listing(sorted(unused))}, but the results are {listing(columns)}.")
 
-    def summary(self, truth: Any | Callable[[dict[str, Any]], Any] = None, level: float = 0.95) -> "pandas.DataFrame":
+    def summary(self, truth: Any | Callable[[dict[str, Any]], Any] = None, level: float = 0.95) -> pandas.DataFrame:
         """For each cell: means, failure rates and rejection rates; with ``truth``, bias and coverage too.
 
         Each row has a Monte Carlo standard ``error``, and the ``count`` of replications that it rests on. A failed
@@ -138,8 +136,6 @@ class Sweep:
                 function from a grid point to them.
             level: The intervals' coverage, and one less the tests' size.
         """
-        import pandas
-
         tables = []
         for quantity, measure, outcomes in self._outcomes(truth, require_level(level)):
             lanes = pandas.DataFrame(outcomes.T, dtype=float)

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas
 
 from darkmatter_jax.inputs.checks import require, require_choice
 from darkmatter_jax.report import Report, Table, number
-
-if TYPE_CHECKING:
-    import pandas
 
 # A summary ends with these, after the grid's columns. One whose name the grid has taken is marked, so go by position.
 _COLUMNS = ["quantity", "measure", "estimate", "error", "count"]
@@ -24,7 +23,7 @@ def _entry(estimate: float, error: float) -> str:
     return f"{estimate:.{decimals}f} ({error:.{decimals}f})"
 
 
-def _shown(rows: "pandas.DataFrame", quantities: Sequence[str] | None) -> Any:
+def _shown(rows: pandas.DataFrame, quantities: Sequence[str] | None) -> Any:
     if quantities is None:
         is_mean = rows["measure"] == "mean"
         return rows[~is_mean] if {"bias", "rejection rate"} & set(rows["measure"]) else rows
@@ -36,7 +35,7 @@ def _shown(rows: "pandas.DataFrame", quantities: Sequence[str] | None) -> Any:
 
 
 def paper_table(
-    summary: "pandas.DataFrame", cells: int, replications: int, level: float, quantities: Sequence[str] | None
+    summary: pandas.DataFrame, cells: int, replications: int, level: float, quantities: Sequence[str] | None
 ) -> Report:
     """The table of a summary, whose rows run through the same measures in each cell."""
     points = summary.iloc[:: len(summary) // cells, : -len(_COLUMNS)]
@@ -49,7 +48,7 @@ def paper_table(
     ]
     for (quantity, measure), found in rows.groupby(["quantity", "measure"], sort=False):
         headers.append(f"{quantity.replace('params.', '').removesuffix('.pvalue')} {measure}")
-        entries.append(list(map(_entry, found["estimate"], found["error"])))
+        entries.append(list(map(_entry, found["estimate"], found["error"], strict=True)))
     note = (
         f"Each cell has {replications:,} replications, and Monte Carlo standard errors are in parentheses. Intervals "
         f"have the level {100 * level:g}%, and tests the size {100 * (1 - level):g}%. A failed run counts only towards "

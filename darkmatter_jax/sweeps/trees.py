@@ -40,7 +40,7 @@ class Outline(NamedTuple):
     structure: Any = None  # of the output itself, unless it was loaded from a checkpoint
     positions: Sequence[int] = ()  # of the structure's leaves, and then of any main fields that are not among them
 
-    def moved(self, positions: Sequence[int]) -> "Outline":
+    def moved(self, positions: Sequence[int]) -> Outline:
         """The same outline, with array i now at ``positions[i]``."""
         return Outline(rebuilt(self.layout, positions.__getitem__), self.structure, positions)
 

@@ -91,7 +91,9 @@ def _propose(matrix: Array, series: Array, eta: Array, notes: _Notes) -> Proposa
     step, singular, inverse = eliminate(hessian, -gradient)
     slope, changes = gradient @ step, step @ series
     # One pass for both extremes.
-    rise, fall = lax.reduce((changes, -changes), (-jnp.inf,) * 2, lambda a, b: tuple(map(lax.max, a, b)), (0,))
+    rise, fall = lax.reduce(
+        (changes, -changes), (-jnp.inf,) * 2, lambda a, b: tuple(map(lax.max, a, b, strict=True)), (0,)
+    )
 
     notes = _Notes(
         began=jnp.array(True),

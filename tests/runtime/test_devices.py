@@ -14,7 +14,6 @@ from darkmatter_jax.numerics import linalg
 from darkmatter_jax.runtime import allowance, batching
 from darkmatter_jax.runtime.batching import map_in_chunks, map_lanes
 from darkmatter_jax.runtime.loops import long_scan
-from darkmatter_jax.runtime.products import HAS_FAULT, mend_products, merged_product
 
 
 def lowered(function, platform, *shapes):
@@ -46,31 +45,6 @@ def test_a_cpu_factorises_one_matrix_at_a_time_whatever_the_default_backend(monk
     twice = jax.vmap(jax.vmap(linalg.whitener))
     assert re.search(r"potrf.*\(tensor<3x3xf64>\)", lowered(twice, "cpu", (5, 7, 3, 3)))
     assert "while" not in lowered(twice, "cuda", (5, 7, 3, 3))
-
-
-@pytest.mark.parametrize(
-    ("left", "right", "axes"),
-    [
-        ((2, 3, 4), (3, 5), (((1,), (0,)), ((), ()))),
-        ((2, 3, 4, 5, 6), (6, 7, 4, 3, 2), (((4, 1), (0, 3)), ((2,), (2,)))),
-        ((0, 3, 4), (3, 5), (((1,), (0,)), ((), ()))),
-        ((2, 3, 4), (3,), (((1,), (0,)), ((), ()))),
-    ],
-)
-def test_merging_a_product_s_left_factor_changes_no_value(rng, left, right, axes):
-    factors = rng.normal(size=left), rng.normal(size=right)
-    (step,) = jax.make_jaxpr(lambda *factors: jax.lax.dot_general(*factors, axes))(*factors).eqns
-    found = jax.jit(lambda *factors: merged_product(*factors, **step.params))(*factors)
-    assert_allclose(found, jax.lax.dot_general(*factors, axes), atol=1e-13, strict=True)
-
-
-@pytest.mark.skipif(not HAS_FAULT, reason="this JAX needs no mending")
-def test_only_float64_products_for_cuda_are_mended():
-    def has_barrier(platform, dtype):
-        return "barrier" in lowered(lambda a: a.astype(dtype) @ a[0].astype(dtype), platform, (4, 3, 3))
-
-    mend_products()
-    assert [has_barrier("cuda", float), has_barrier("cuda", "float32"), has_barrier("cpu", float)] == [1, 0, 0]
 
 
 def test_a_tall_matrix_is_reduced_without_losing_its_small_rows(rng):

@@ -35,7 +35,7 @@ class Monthly(NamedTuple):
     surplus: Scalar
 
     @classmethod
-    def of(cls, p: Values) -> "Monthly":
+    def of(cls, p: Values) -> Monthly:
         """From the parameters per year."""
         sigma = p["sigma"] / MONTHS**0.5
         phi = p["phi"] ** (1 / MONTHS)

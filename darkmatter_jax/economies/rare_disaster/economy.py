@@ -127,7 +127,7 @@ def _prices(p: Values) -> Prices:
 
 
 @compiled
-def _equal_premium_curve(economy: "RareDisaster", xi: Array, premium: Array) -> EqualPremiumCurve:
+def _equal_premium_curve(economy: Economy, xi: Array, premium: Array) -> EqualPremiumCurve:
     known = economy.checked_params
 
     def probability(xi: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from darkmatter_jax.moments.model import Model
 from darkmatter_jax.report import number
 from darkmatter_jax.runtime.namespace import namespace
 from darkmatter_jax.status import is_traced, nan_unless
-
-T = TypeVar("T")
 
 
 class DisasterPosteriors(NamedTuple):
@@ -136,7 +134,7 @@ class _Study(NamedTuple):
     limits: Values
     note: str
 
-    def exact(self, sampler: Callable[..., T], key: Array, **options: Any) -> T:
+    def exact[T](self, sampler: Callable[..., T], key: Array, **options: Any) -> T:
         """Call ``posterior`` or ``effective_sample`` on the exact likelihood."""
         model = Model(_consumption_density, _return_density, fixed=list(self.known))
         start = {name: pair.mean() for name, pair in self.limits.items()} | dict(self.known)
@@ -186,7 +184,7 @@ def disaster_posteriors(
         result = _approximate(study.known, study.columns, study.limits, key, full, **options)
         return dataclasses.replace(result, note=f"{result.note} {study.note}")
 
-    return DisasterPosteriors(*map(sample, jax.random.split(require_key(key)), (False, True)))
+    return DisasterPosteriors(*map(sample, jax.random.split(require_key(key)), (False, True), strict=True))
 
 
 def disaster_effective_sample(

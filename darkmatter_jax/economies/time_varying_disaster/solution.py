@@ -35,7 +35,7 @@ class Intensity(NamedTuple):
     shape: Array
 
     @classmethod
-    def of(cls, p: Values) -> "Intensity":
+    def of(cls, p: Values) -> Intensity:
         """The yearly law of the square-root process."""
         stationary_scale = p["sigma_lambda"] ** 2 / (2 * p["kappa"])
         return cls(jnp.exp(-p["kappa"]), -stationary_scale * jnp.expm1(-p["kappa"]), p["lambda_bar"] / stationary_scale)
