@@ -16,10 +16,11 @@ import darkmatter_jax as dm
 from darkmatter_jax.economies.annual_statistics import LISTS
 from darkmatter_jax.inputs.checks import require, require_choice
 from darkmatter_jax.plots.ranking import ranking as plot_ranking
-from darkmatter_jax.report import Report, number
+from darkmatter_jax.report import Report, Table, number
 
 _SEED = 0
 _PERIODS = 2000
+_NEGLIGIBLE = 1e-6  # below this, the worst direction is rounding noise
 _ON_ANNUAL_DATA = "== On annual US data, 1930-2018, with hidden states =="
 _IN_THE_POPULATION = "== In the population, with observed states and added noise =="
 # Prices depend on 1/psi, so a flat prior without bounds would be improper.
@@ -38,7 +39,6 @@ class _Study(NamedTuple):
     fragility: dm.Fragility
     sample: Callable[[int | None], Any]
     fit: dm.Fit | None = None
-    c_test: dm.HypothesisTest | None = None
     interval: dm.FragilityInterval | None = None
     prices: dict[str, Any] | None = None
     period: str | None = None
@@ -55,13 +55,12 @@ def _bill_rate(settings: dict[str, float]) -> _Study:
     fit = dm.gmm(model, economy.params, data)
     interval = dm.fragility_interval(model, fit, data)
     title = "US consumption growth and the real bill rate, 1959Q3-2009Q3 (FRED, by way of statsmodels)"
-    c_test = dm.c_test(model, fit, data)
 
     def sample(periods: int | None) -> Any:
         require(periods is None, "The bill-rate model is measured on US data, so it takes no --periods.")
         return data
 
-    return _Study(title, model, fit.params, interval.fragility, sample, fit, c_test, interval)
+    return _Study(title, model, fit.params, interval.fragility, sample, fit, interval)
 
 
 def _population(title: str, period: str, build: Callable[..., dm.models.Economy], settings: dict[str, Any]) -> _Study:
@@ -190,28 +189,40 @@ def _floats(values: dict[str, Any] | None) -> dict[str, float] | None:
     return None if values is None else {name: float(value) for name, value in values.items()}
 
 
+def _answer(study: _Study) -> str:
+    """The leading measure, and whether to believe it."""
+    result = jax.device_get(study.fragility if study.annual is None else study.annual.fragility)
+    precision = ""
+    if study.interval is not None:
+        precision = f", with a 95% interval of {number(study.interval.low - 1)} to {number(study.interval.high - 1)}"
+    elif result.simulated:
+        precision = f", with a Monte Carlo standard error of {number(result.monte_carlo_error)}"
+    answer = f"The dark matter is {number(result.dark_matter)}{precision}."
+    if result.dark_matter > _NEGLIGIBLE:
+        answer += f" It is carried by {', '.join(result.carried_by)}."
+    if any(test.rejects for test in result.tests):
+        answer += " The data reject the model, so this describes the model and not the world."
+    return answer
+
+
 def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
-    notes = [f"Parameters: {_listed(study.params)}."] if study.fit is None else []
+    notes = [_answer(study)]
+    notes += [f"Parameters: {_listed(study.params)}."] if study.fit is None else []
     notes += [f"Prices, in logs per {study.period}: {_listed(study.prices)}."] if study.prices else []
-    heading = Report(study.title, notes).text()
-    rejected = study.c_test is not None and study.c_test.rejects
-    caution = "The measure below assumes that the model holds, so do not rely on it here." if rejected else None
-    parts = (
-        heading,
-        *(() if study.annual is None else (_ON_ANNUAL_DATA, *study.annual, _IN_THE_POPULATION)),
-        study.fit,
-        study.c_test,
-        caution,
-        study.fragility,
-        study.interval,
-        overfitting,
-        study.effective_sample,
-    )
+    parts: list[Any] = [Report(study.title, notes).text()]
+    if study.fit is not None:
+        # The measure below states the same test and conventions as the fit's notes.
+        fitted = jax.device_get(study.fit).report()
+        parts.append(Report(fitted.title, [part for part in fitted.parts if isinstance(part, Table)]).text())
+    if study.annual is not None:
+        parts += _ON_ANNUAL_DATA, *study.annual, _IN_THE_POPULATION
+    parts += study.fragility, overfitting, study.effective_sample
     return "\n\n".join(str(part) for part in parts if part is not None)
 
 
 def _as_json(economy: str, study: _Study, overfitting: dm.limits.Law) -> str:
-    results = {"fit": study.fit, "c_test": study.c_test, "interval": study.interval, "overfitting": overfitting}
+    c_test = None if study.fit is None else dm.c_test(study.model, study.fit, study.sample(None))
+    results = {"fit": study.fit, "c_test": c_test, "interval": study.interval, "overfitting": overfitting}
     results["effective_sample"] = study.effective_sample
     annual = study.annual
     document = {

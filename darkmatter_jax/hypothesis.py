@@ -1,5 +1,6 @@
 """Tests whose statistic is a quadratic form."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +9,7 @@ from jax import Array
 
 from darkmatter_jax.numerics.tails import chi2_tail, hotelling_tail
 from darkmatter_jax.report import Printable, Report, failure, number
+from darkmatter_jax.runtime.namespace import as_jax, namespace
 from darkmatter_jax.status import Status, nan_unless
 
 OVERIDENTIFICATION = "the overidentifying restrictions hold"
@@ -48,9 +50,8 @@ class HypothesisTest(Printable):
     @property
     def pvalue(self) -> Array:
         """The p-value from the F law that allows for the noise in the covariance. NaN if ν ≤ df − 1."""
-        if not self.df:
-            return self.statistic * jnp.nan
-        return hotelling_tail(self.statistic / self.inflation, self.df, self.covariance_df)
+        statistic = namespace(self).divide(self.statistic, self.inflation)
+        return hotelling_tail(statistic, self.df, self.covariance_df) if self.df else as_jax(statistic * math.nan)
 
     @property
     def chi2_pvalue(self) -> Array:
@@ -60,7 +61,7 @@ class HypothesisTest(Printable):
     @property
     def rejects(self) -> Array:
         """Whether ``pvalue`` is below 5%."""
-        return self.pvalue < _LEVEL
+        return as_jax(namespace(self).less(self.pvalue, _LEVEL))
 
     @property
     def summary(self) -> str:

@@ -95,7 +95,7 @@ def _place(row: str) -> int:
 def _measures(result: Fragility | FragilityInterval) -> dict[str, float]:
     measured = _fragility(result)
     rows = {"dark matter": measured.dark_matter, "worst case": measured.worst_case, "total": measured.total}
-    if measured.simulated:
+    if measured.simulated and measured.monte_carlo_error is not None:
         rows["Monte Carlo s.e. of both"] = measured.monte_carlo_error
     if isinstance(result, FragilityInterval):
         rows |= {f"interval, {100 * float(result.level):g}% {end}": getattr(result, end) for end in ("low", "high")}

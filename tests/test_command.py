@@ -13,8 +13,10 @@ from darkmatter_jax.__main__ import main
 def test_the_default_report_is_on_real_data_and_says_that_it_rejects(capsys):
     main([])
     text = " ".join(capsys.readouterr().out.split())
-    for phrase in ("1959Q3", "dark matter", "REJECT", "95% interval", "GMM (iterated)", "C = ", "overfitting"):
+    for phrase in ("1959Q3", "dark matter", "REJECT", "95% interval", "GMM (iterated)", "overfitting"):
         assert phrase in text
+    assert text.index("The dark matter is") < text.index("reject the model") < text.index("GMM (iterated)")
+    assert text.count("J = ") == text.count("S = ") == text.count("Covariance:") == 1
 
 
 def test_json_holds_the_library_s_numbers(capsys):

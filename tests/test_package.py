@@ -13,7 +13,6 @@ import darkmatter_jax as dm
 PACKAGE = Path(dm.__file__).parent
 LAYERS = [
     "shapes",
-    "shapes",
     "status",
     "runtime",
     "numerics",

@@ -108,7 +108,7 @@ def test_gmm_equals_the_reference_in_any_order_units_and_parametrisation(seed):
     expected = reference.gmm(moments, ZERO, case, covariance=reference.robust)
     other, _, columns = shuffled(case, rng)
     point, se = expected.params[columns], expected.se[columns]
-    assert_fit(fit := dm.gmm(MODEL, ZERO, other, covariance=ROBUST), point, se)
-    straight = dm.gmm(MODEL, ZERO, other._replace(bend=ZERO), covariance=ROBUST)
+    assert_fit(fit := dm.gmm(MODEL, ZERO, other, covariance=ROBUST, errors="textbook"), point, se)
+    straight = dm.gmm(MODEL, ZERO, other._replace(bend=ZERO), covariance=ROBUST, errors="textbook")
     assert_fit(straight, point + other.bend * np.sinh(point), se * (1 + other.bend * np.cosh(point)))
     assert_allclose([fit.j_test.statistic, straight.j_test.statistic], expected.statistic, rtol=1e-6)

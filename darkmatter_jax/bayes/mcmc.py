@@ -32,7 +32,7 @@ _LEAST = 0.05
 
 class _Tuning(NamedTuple):
     transport: Transport
-    odds: Array  # of each step size
+    odds: Array | np.ndarray  # of each step size
 
 
 class _Round(NamedTuple):
@@ -89,7 +89,7 @@ def _segment(shared: tuple[Target, _Tuning, Array, Any, Any], lane: tuple[Array,
     return jax.vmap(transport.forward)(kept)[0], tally, infeasible
 
 
-def _odds(tallies: Array) -> Array:
+def _odds(tallies: Array) -> Array | np.ndarray:
     """Favour the step sizes that moved farthest. Longer ones keep a share, as the map improves."""
     tries, accepted = tallies.sum(axis=(0, 1))
     merits = (_STEP_SIZES**2 * accepted / (tries + 1)) ** 2 + 1e-30

@@ -71,7 +71,8 @@ def likelihood_of(
 def _require_proper(target: Target) -> None:
     """Refuse the flat priors that are plainly improper, which sampling would be slow to show."""
     problem, signature = target.problem, target.signature
-    if target.prior is not None or is_traced(widths := problem.high - problem.low) or np.isfinite(widths).all():
+    widths = problem.high - problem.low
+    if target.prior is not None or is_traced(widths) or np.isfinite(np.asarray(widths)).all():
         return
     layout = signature.layout
     keys, is_read = layout.keys or ["params"], arguments_read(problem.source.moments.program, layout.shapes)

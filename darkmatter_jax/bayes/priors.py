@@ -54,7 +54,7 @@ def trace_prior(log_prior: LogPrior, problem: Problem[Rows], log_density: LogDen
     names = problem.signature.free_names
     if isinstance(log_prior, Jeffreys):
         if not is_traced(widths := problem.high - problem.low):
-            open_ended = listing(np.array(names)[~np.isfinite(widths)].tolist())
+            open_ended = listing(np.array(names)[~np.isfinite(np.asarray(widths))].tolist())
             require(not open_ended, f"Jeffreys' prior is seldom proper. Give {open_ended} both `bounds`.")
         require(
             (log_prior.outcomes is None) == (log_density is None),

@@ -7,6 +7,7 @@ and the distances beyond any bounds.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -108,7 +109,7 @@ class CalibrationSpace:
         self.targets = self._checked_targets(targets)
         self.low, self.high = self._checked_bounds(bounds)
         test = baseline_test(economy)
-        require(np.isfinite(test.pvalue), "The sample is too short for the baseline test to have a p-value.")
+        require(math.isfinite(test.pvalue), "The sample is too short for the baseline test to have a p-value.")
         self._df = test.df
 
         def size(varied: Array) -> Array:
@@ -199,7 +200,7 @@ class CalibrationSpace:
 
     def is_valid(self, values: np.ndarray) -> bool:
         """Whether the economy and its baseline test exist at these values, by the search's own compiled terms."""
-        return bool(np.isfinite(_linearise(self._conditions, values)[1][0]).all())
+        return bool(np.isfinite(np.asarray(_linearise(self._conditions, values)[1][0])).all())
 
     def refusal(self, values: np.ndarray) -> str:
         """Why they do not."""

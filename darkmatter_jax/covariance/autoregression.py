@@ -145,7 +145,8 @@ def fit_autoregression(series: Array, lags: Lags) -> Autoregression:
     candidates = jnp.einsum("iol,ij->oilj", each[:, :, 0], jnp.eye(size)).reshape(most + 1, size, -1)
     orders = np.arange(most + 1)
     counts = size * orders
-    full = np.array([order for order in orders[1:] if size > 1 and rows - most >= fewest_rows(size, order)], dtype=int)
+    has_rows = [size > 1 and rows - most >= fewest_rows(size, order) for order in range(1, most + 1)]
+    full = np.compress(has_rows, orders[1:])
     if len(full):
         width = size * full[-1]
         fits = _nested_fits(past[:width, :width], cross[:, :width], size * full)

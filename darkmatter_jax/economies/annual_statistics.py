@@ -59,7 +59,8 @@ def _short_fundamentals(d: Columns) -> dict[str, Scalar]:
         found[f"{name}_log_sd"] = jnp.log(deviation(series))
         found[f"{name}_ac1"] = autocorrelation(series)
         found[f"{name}_ac2"] = autocorrelation(series, 2)
-    return found | {"growth_correlation": correlation(*_growth(d).values())}
+    consumption, dividends = _growth(d).values()
+    return found | {"growth_correlation": correlation(consumption, dividends)}
 
 
 def fundamentals(d: Columns) -> dict[str, Scalar]:

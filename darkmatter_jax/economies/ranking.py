@@ -16,16 +16,6 @@ from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.report import Printable, Report, Table
 from darkmatter_jax.runtime.loops import progress_bar
 
-# A parameter carries the worst direction if its standardised weight is at least this share of the largest.
-_LEAST_WEIGHT = 0.4
-_MOST_CARRIERS = 3
-
-
-def _carriers(result: Fragility) -> list[str]:
-    weights = np.abs(result.flat_direction * result.baseline_sd)
-    heaviest = np.argsort(-weights)[:_MOST_CARRIERS]
-    return [result.names[index] for index in heaviest if weights[index] >= _LEAST_WEIGHT * weights.max()]
-
 
 def _row(result: Fragility) -> dict[str, Any]:
     assert result.s_test is not None
@@ -33,7 +23,7 @@ def _row(result: Fragility) -> dict[str, Any]:
     return {
         "dark_matter": float(result.dark_matter),
         "monte_carlo_error": float(result.monte_carlo_error),
-        "carried_by": _carriers(result),
+        "carried_by": result.carried_by,
         "rejected": bool(result.s_test.rejects),
         "s_statistic": float(result.s_test.statistic),
         "statistics": result.s_test.df,

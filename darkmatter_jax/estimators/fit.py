@@ -136,7 +136,7 @@ class Fit(Printable):
     @property
     def weak(self) -> tuple[str, ...]:
         """The parameters along the weakest direction, if the rank test cannot reject."""
-        if self.strength is None or not self.strength.test.pvalue >= 0.05:
+        if self.strength is None or not float(self.strength.test.pvalue) >= 0.05:
             return ()
         return tuple(np.compress(self.strength.weakest, self.names).tolist())
 

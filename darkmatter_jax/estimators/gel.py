@@ -146,7 +146,7 @@ class Gel(Estimator):
         sampling = Sampling(sensitivity @ covariance @ sensitivity.T / rows, freedom)
         if self.errors == "influence":
             sampling = source.sampling(self._estimate_near(problem, point, outcome.on_bound, weighting.eta, filter))
-            sampling = sampling.after_weighting(freedom, df)
+            sampling = sampling.after_weighting(freedom, df + outcome.on_bound.sum())
         unfiltered = project(source.jacobian(point), white @ filter.gain, outcome.on_bound)
         handed_on = Robust() if self.lags == 0 else HAC()
         unseen = jnp.zeros(len(point), bool)

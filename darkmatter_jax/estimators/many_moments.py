@@ -23,11 +23,11 @@ def with_noise_in_jacobian(sampling: Sampling, rows: Rows, point: Point, project
     pull = jax.grad(lambda point: jnp.sum((remainder @ rows.covariance(point).matrix) * remainder) / 2)(point)
     bias = projection.spread @ (pull @ projection.spread) / rows.size
 
-    moments, parameters = projection.images.shape
-    noise = projection.noise(rows, point) * (1 - parameters / moments) / rows.size
+    # Noise within the span of G only rescales the estimate's error, however large its units make it.
+    noise = projection._replace(root=remainder).noise(rows, point) / rows.size
     share = projection.spread @ noise @ projection.standardiser(rows.jacobian(point))
     # The start of the series for (1 − B)⁻¹ stays finite where identification is so weak that B passes 1.
-    widen = (jnp.eye(parameters) + share) @ (jnp.eye(parameters) + share @ share)
+    widen = (jnp.eye(len(point)) + share) @ (jnp.eye(len(point)) + share @ share)
     return sampling._replace(covariance=widen @ (sampling.covariance + jnp.outer(bias, bias)) @ widen.T)
 
 
@@ -43,9 +43,9 @@ def after_efficient_fit(
     both = jnp.concatenate([rows.influences(estimate), projection.sensitivity @ rows.series(point)])
     rough = rows.sampling_of(both, rough=True).covariance
     added = rough[:parameters, :parameters] - rough[parameters:, parameters:]
-    sampling = textbook._replace(covariance=textbook.covariance + added).after_weighting(
-        textbook.df, moments - parameters
-    )
+    # A parameter on a bound has no image, and so absorbs no moment.
+    overidentifying = moments - jnp.sum(projection.images.any(axis=0))
+    sampling = textbook._replace(covariance=textbook.covariance + added).after_weighting(textbook.df, overidentifying)
     if not isinstance(rows.estimator, HAC):
         return sampling
 

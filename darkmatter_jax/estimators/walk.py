@@ -43,7 +43,7 @@ class Walk(NamedTuple):
     distance: Scalar  # its length, in standard errors
     stride: Scalar  # the length of the next step, in the same units
     trial: Point
-    count: Array
+    simulations: Array
 
     @property
     def status(self) -> Code:
@@ -85,7 +85,7 @@ def _scales(terrain: _Terrain, tangent: SimulatedTangent, earlier: Point | float
     return jnp.mean(norms * tangent.reach) / tangent.reach
 
 
-def _proposed(terrain: _Terrain, tangent: SimulatedTangent, damping: Scalar, scales: Point, count: Array) -> Walk:
+def _proposed(terrain: _Terrain, tangent: SimulatedTangent, damping: Scalar, scales: Point, simulations: Array) -> Walk:
     point = tangent.anchor
     root = terrain.root_at(tangent)
     residuals = root @ tangent.centre
@@ -109,7 +109,7 @@ def _proposed(terrain: _Terrain, tangent: SimulatedTangent, damping: Scalar, sca
 
     full, damped = lax.map(step, jnp.stack([_LEAST_DAMPING**0.5 * norms, jnp.sqrt(damping) * scales]))
     trial = jnp.clip(point + damped, terrain.low, terrain.high)
-    return Walk(tangent, damping, scales, full, length(full), length(damped), trial, count)
+    return Walk(tangent, damping, scales, full, length(full), length(damped), trial, simulations)
 
 
 @compiled
@@ -125,7 +125,7 @@ def _judged(terrain: _Terrain, walk: Walk, trial: SimulatedTangent) -> Walk:
     before, promised, after = (
         jnp.sum((root @ mean) ** 2) for mean in (here.centre, here.mean(walk.trial), trial.centre)
     )
-    ahead = _proposed(terrain, trial, walk.damping, walk.scales, walk.count)
+    ahead = _proposed(terrain, trial, walk.damping, walk.scales, walk.simulations)
     share = (before - after) / jnp.abs(before - promised)
     moves = jnp.isfinite(ahead.distance) & (share > 0.05)
     factor = jnp.where(moves, jnp.select([share > 0.75, share > 0.3], [0.2, 1.0], 3.0), 8.0)
@@ -133,12 +133,12 @@ def _judged(terrain: _Terrain, walk: Walk, trial: SimulatedTangent) -> Walk:
     factor = jnp.where(~moves & (walk.stride > 0.99 * walk.distance), 100.0, factor)
     tangent = jax.tree.map(lambda new, old: jnp.where(moves, new, old), trial, here)
     damping = jnp.maximum(walk.damping * factor, _LEAST_DAMPING)
-    return _proposed(terrain, tangent, damping, _scales(terrain, tangent, walk.scales), walk.count + 1)
+    return _proposed(terrain, tangent, damping, _scales(terrain, tangent, walk.scales), walk.simulations + 1)
 
 
 @compiled
 def _unfinished(tolerance: float, walk: Walk) -> Flag:
-    return (walk.distance > tolerance) & (walk.stride > tolerance / 10) & (walk.count < _MOST_SIMULATIONS)
+    return (walk.distance > tolerance) & (walk.stride > tolerance / 10) & (walk.simulations < _MOST_SIMULATIONS)
 
 
 def _walk_within(tolerance: float, terrain: _Terrain, first: Walk) -> Walk:
@@ -158,7 +158,8 @@ def _walk_within(tolerance: float, terrain: _Terrain, first: Walk) -> Walk:
 @compiled
 def _resumed(terrain: _Terrain, scouted: Walk, there: SimulatedTangent, first: Walk) -> Walk:
     """Go on from where the scouts ended, unless some of the further samples are invalid there."""
-    walk = _proposed(terrain, there, jnp.minimum(scouted.damping, 1), _scales(terrain, there, 0), scouted.count + 1)
+    damping = jnp.minimum(scouted.damping, 1)
+    walk = _proposed(terrain, there, damping, _scales(terrain, there, 0), scouted.simulations + 1)
     return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(walk.distance), new, old), walk, first)
 
 

@@ -128,7 +128,7 @@ def _ranked(values: Array) -> tuple[Array, Array, Array, Array]:
     scores = jnp.zeros(values.size).at[order].set(_normal_quantile((np.arange(values.size) + 0.5) / values.size))
     distinct = jnp.all(jnp.diff(knots) > 1e-14 * jnp.abs(knots[:, 1:]))
     # The knots cannot follow a deep valley. The outer cells hold too few draws to judge by.
-    heights = np.log(CELL_MASSES[3:-3]) - jnp.log(jnp.diff(knots[0]))[2:-2]
+    heights = jnp.log(CELL_MASSES[3:-3] / jnp.diff(knots[0])[2:-2])
     one_peak = jnp.max(jnp.minimum(lax.cummax(heights), lax.cummax(heights, reverse=True)) - heights) < _DEEPEST_VALLEY
     return scores.reshape(values.shape), nodes, entropy, distinct & one_peak & jnp.isfinite(values).all()
 

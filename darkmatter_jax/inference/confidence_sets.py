@@ -9,6 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy import pandas
 
 from darkmatter_jax.covariance import Covariance
 from darkmatter_jax.estimators.delta_method import Interval
@@ -22,6 +23,7 @@ from darkmatter_jax.moments.problem import Starts, pose
 from darkmatter_jax.moments.simulation import Simulation
 from darkmatter_jax.moments.source import Source
 from darkmatter_jax.report import Printable, Report, Table
+from darkmatter_jax.report.columns import frame_of
 from darkmatter_jax.runtime.batching import map_lanes
 from darkmatter_jax.status import Status, is_traced
 
@@ -48,20 +50,37 @@ class ConfidenceSet(Printable):
     @property
     def accepted(self) -> Array:
         """Which points are in the set."""
-        return self.pvalues >= 1 - self.level
+        return self.pvalues >= 1 - self.level.reshape(self.level.shape + (1,) * len(self.axes))
+
+    @property
+    def _grid_axes(self) -> tuple[int, ...]:
+        """Counted from the end, since a batch of sets has more axes in front."""
+        return tuple(range(-len(self.axes), 0))
 
     def _shadow(self, axis: int) -> Array:
         """Which values along one axis belong to some point of the set."""
-        return self.accepted.any(axis=tuple(other for other in range(len(self.axes)) if other != axis))
+        return self.accepted.any(axis=self._grid_axes[:axis] + self._grid_axes[axis + 1 :])
 
     @property
     def intervals(self) -> dict[Any, Interval]:
         """The least and greatest accepted value of each parameter, or NaN if the set is empty. It may have gaps."""
         kept = (jnp.where(self._shadow(index), axis, jnp.nan) for index, axis in enumerate(self.axes))
-        return {name: Interval(jnp.nanmin(at), jnp.nanmax(at)) for name, at in zip(self.names, kept, strict=True)}
+        ends = (Interval(jnp.nanmin(values, axis=-1), jnp.nanmax(values, axis=-1)) for values in kept)
+        return dict(zip(self.names, ends, strict=True))
 
     def _scalar(self) -> Array:
         return self.level
+
+    def tidy(self) -> dict[str, Any]:
+        """The ends of each parameter's interval, and how many points are accepted."""
+        low, high = ({name: ends[side] for name, ends in self.intervals.items()} for side in (0, 1))
+        return {"low": low, "high": high, "accepted": self.accepted.sum(axis=self._grid_axes)}
+
+    def to_frame(self) -> pandas.DataFrame:
+        """A pandas frame with the test at each point of the grid, indexed by the parameters."""
+        index = pandas.MultiIndex.from_product(list(map(np.asarray, self.axes)), names=self.names)
+        columns = {"statistic": self.statistics, "pvalue": self.pvalues, "accepted": self.accepted}
+        return frame_of({name: np.ravel(column) for name, column in (columns | {"status": self.status}).items()}, index)
 
     def report(self) -> Report:
         title, rows = f"{100 * float(self.level):g}% confidence set from the {self.test} test", []
@@ -72,7 +91,7 @@ class ConfidenceSet(Printable):
                 "has gaps": not shadow[(axis >= low) & (axis <= high)].all(),
             }
             rows.append([name, low, high, ", ".join(remark for remark, holds in remarks.items() if holds)])
-        count, untested = int(self.accepted.sum()), int(np.isnan(self.pvalues).sum())
+        count, untested = int(self.accepted.sum()), int(np.isnan(np.asarray(self.pvalues)).sum())
         note = f"{count:,} of {self.accepted.size:,} points are accepted."
         note += f" At {untested:,} the test could not be computed." if untested else ""
         if not count:

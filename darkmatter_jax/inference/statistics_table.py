@@ -166,7 +166,7 @@ def statistics_table(
     length = require_count("rows", rows, 1) if targets is None else targets.rows
     simulator, names = model.trace(dataclasses.replace(signature, free=()), length, with_shown=True)
     numbers = np.arange(min(model.samples, _MOST_SAMPLES), dtype=np.uint32)
-    simulated = simulator.read(prepare(simulator, values, np.zeros(0)), numbers)[:, 0]
+    simulated = simulator.read(prepare(simulator, values, jax.device_put(np.zeros(0))), numbers)[:, 0]
 
     observed = variances = jnp.full(len(names.all), jnp.nan)
     if targets is not None:

@@ -1,5 +1,6 @@
 """The result of measuring fragility, and its report."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -23,6 +24,9 @@ from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.status import Status, first_failure, nan_unless
 
 _LARGEST_ERROR = 0.1
+# A parameter carries the worst direction if its standardised weight is at least this share of the largest.
+_LEAST_WEIGHT = 0.4
+_MOST_CARRIERS = 3
 
 
 def at_least_one(ratios: Array) -> Array:
@@ -184,6 +188,8 @@ class Fragility(Printable):
     def holdout_bound(self, kappa: Any) -> Array:
         """κ²λ₁: how far a break can raise the mean of the holdout statistic, if the baseline sees it as κ errors.
 
+        This holds if the nuisance parameters move to absorb what they can. A break that leaves them still can do more.
+
         Args:
             kappa: The shift in θ between the two samples, in standard errors of the gap between the baseline's own
                 estimates on them. It raises the baseline's statistic by κ².
@@ -231,6 +237,14 @@ class Fragility(Printable):
             parts.append(Table(["restriction", "worst case without it"], list(self.by_restriction.items())))
         return Report(title, [*parts, self._meaning(), *self._precision(), self.validity(), self.conventions])
 
+    @property
+    def carried_by(self) -> list[str]:
+        """The one to three parameters that weigh most in the worst direction, in baseline standard errors."""
+        require(not self.batch_shape, "This is a batch. Select one with jax.tree.map(lambda leaf: leaf[i], results).")
+        weights = np.abs(np.asarray(self.flat_direction) * np.asarray(self.baseline_sd))
+        heaviest = np.argsort(-weights)[:_MOST_CARRIERS]
+        return [self.names[index] for index in heaviest if weights[index] >= _LEAST_WEIGHT * weights.max()]
+
     def _precision(self) -> list[str]:
         if self.monte_carlo_error is None:
             return []
@@ -264,7 +278,7 @@ class Fragility(Printable):
         if self.s_test is None:
             return "The measure assumes that the moments hold. Information matrices alone cannot test that."
         caution = "The measure assumes that they hold, so do not rely on it here."
-        if np.isinf(self.s_test.covariance_df):
+        if math.isinf(self.s_test.covariance_df):
             holds = self.s_test.statistic == 0
             return "The moments hold in the population." if holds else f"The moments FAIL in the population. {caution}"
         summaries = [test.summary for test in self.tests]
@@ -282,7 +296,7 @@ class Fragility(Printable):
         notes = [f"Eigenvalues: {'; '.join(map(number, self.eigenvalues))}."]
         notes += [f"{role}: {', '.join(names)}." for role, names in roles.items() if names]
         if self.covariance is not None:
-            notes += [f"Rows: {signature.rows:,}."] if np.isfinite(self.covariance.df) else []
+            notes += [f"Rows: {signature.rows:,}."] if math.isfinite(self.covariance.df) else []
             notes.append(self.covariance.conventions)
         notes += [] if self.remarks is None else self.remarks.sentences(signature)
         return " ".join([*notes, self.note]).strip()

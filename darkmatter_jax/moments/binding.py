@@ -202,7 +202,7 @@ def _require_harmless_gaps(moments: BoundMoments, probe: Any, sample: Sample) ->
         row, column = np.argwhere(~np.asarray(harmless))[0]
         raise ValueError(
             f"Moment {moments.signature.moment_names[column]!r} reads a missing value in "
-            f"{sample.describe_row(row, len(harmless))}. Values may be missing only from the restrictions of rows "
+            f"{sample.describe_row(int(row), len(harmless))}. Values may be missing only from the restrictions of rows "
             "that `restriction_rows` leaves out. Fill it, or leave that row out too."
         )
     return None

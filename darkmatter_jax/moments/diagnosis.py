@@ -29,6 +29,7 @@ def explain_jumps(smoothed: Any, signature: Signature) -> str:
 
 def explain_derivative(jacobian: Jacobian | np.ndarray, signature: Signature) -> str | None:
     """Name a derivative that is not finite, if there is one."""
+    jacobian = np.asarray(jacobian)
     if (finite := np.isfinite(jacobian)).all():
         return None
     # One infinite derivative turns the others in its row to NaN.

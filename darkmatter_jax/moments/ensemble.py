@@ -57,7 +57,7 @@ class Leeway(NamedTuple):
 
 class _Sums(NamedTuple):
     origin: Mean  # the first sample's statistics, from which the others are counted
-    count: Float[Array, " groups"]
+    samples: Float[Array, " groups"]
     first: Float[Array, "groups moments"]
     second: Float[Array, "groups moments moments"]
     slopes: Float[Array, "groups moments parameters"]
@@ -69,7 +69,7 @@ class _Bracket(NamedTuple):
     short: Point  # the longest step known to be short enough
     size: Point  # what it moved
     long: Point  # the shortest known to be too long
-    count: Array
+    trials: Array
 
     @property
     def found(self) -> Bool[Array, " parameters"]:
@@ -104,7 +104,7 @@ def _narrowed(bracket: _Bracket, readings: Readings, leeway: Leeway) -> _Bracket
     aimed = bracket.trial * jnp.fmin(jnp.fmax(0.7 / size, 1 / 16), 16)
     trial = jnp.where((aimed > short) & (aimed < long), aimed, jnp.sqrt(short * long))
     # Where the point itself is invalid, no step can help.
-    count = jnp.where(jnp.isfinite(readings[:, 0]).all(), bracket.count + 1, _MOST_TRIALS)
+    count = jnp.where(jnp.isfinite(readings[:, 0]).all(), bracket.trials + 1, _MOST_TRIALS)
     ahead = _Bracket(trial, short, jnp.where(fits, size, bracket.size), long, count)
     return ahead._replace(trial=jnp.where(ahead.found, short, trial))
 
@@ -119,7 +119,7 @@ def _first_bracket(free: tuple[int, ...], values: Values, guess: Point) -> _Brac
 
 @compiled
 def _unfinished(bracket: _Bracket) -> Flag:
-    return ~bracket.found.all() & (bracket.count < _MOST_TRIALS)
+    return ~bracket.found.all() & (bracket.trials < _MOST_TRIALS)
 
 
 @compiled
@@ -145,8 +145,8 @@ def reach(simulator: Simulator, samples: int, values: Values, leeway: Leeway, gu
         return guess
     if is_direct():
         return _reach(simulator, samples, values, leeway, guess)
-    simulator, *inputs = lax.stop_gradient((simulator, values, leeway, guess))
-    return _traced_reach(simulator, samples, *inputs)
+    simulator, values, leeway, guess = lax.stop_gradient((simulator, values, leeway, guess))
+    return _traced_reach(simulator, samples, values, leeway, guess)
 
 
 def steps_within(simulator: Simulator, reach: Point) -> Point:
@@ -160,17 +160,17 @@ def _added(by_differences: bool, sums: _Sums, readings: Readings, steps: Point, 
 
     def by_group(values: Array) -> Array:
         grouped = jnp.where((jnp.arange(len(values)) < left).reshape(-1, *[1] * (values.ndim - 1)), values, 0)
-        return grouped.reshape(len(values) // len(sums.count), len(sums.count), *values.shape[1:])
+        return grouped.reshape(len(values) // len(sums.samples), len(sums.samples), *values.shape[1:])
 
     slopes = readings[:, 1:]
     if by_differences:
         up, down = _sides(readings)
         slopes = (up - down) / (2 * steps[:, None])
-    origin = jnp.where(sums.count[0] > 0, sums.origin, lax.stop_gradient(readings[0, 0]))
+    origin = jnp.where(sums.samples[0] > 0, sums.origin, lax.stop_gradient(readings[0, 0]))
     deviations = by_group(readings[:, 0] - origin)
     return _Sums(
         origin,
-        sums.count + by_group(jnp.ones(len(readings))).sum(axis=0),
+        sums.samples + by_group(jnp.ones(len(readings))).sum(axis=0),
         sums.first + deviations.sum(axis=0),
         sums.second + jnp.einsum("sgi,sgj->gij", deviations, deviations),
         sums.slopes + by_group(slopes).sum(axis=0).swapaxes(1, 2),
@@ -185,7 +185,7 @@ def _summary_of(sums: _Sums) -> Summary:
         varies = ~(jnp.diag(covariance) <= (_ROUNDING * sums.origin) ** 2)
         return sums.origin + first / count, covariance * jnp.outer(varies, varies), slopes / count
 
-    parts = sums.count, sums.first, sums.second, sums.slopes
+    parts = sums.samples, sums.first, sums.second, sums.slopes
     _, covariances, slopes = jax.vmap(pooled)(*(part.sum(axis=0) - part for part in parts))
     return Summary(*pooled(*(part.sum(axis=0) for part in parts)), slopes, covariances, sums.broken)
 
@@ -204,7 +204,7 @@ def _summarise(simulator: Simulator, samples: int, values: Values, steps: Point,
             bar.update(width)
             return _added(simulator.by_differences, sums, readings, steps, samples - number * width), None
 
-        return _summary_of(collect(advance, _Sums(*map(np.zeros, shapes)), count, values)[0])
+        return _summary_of(collect(advance, _Sums._make(map(np.zeros, shapes)), count, values)[0])
 
 
 _traced_summary = compiled(_summarise, static=(1, 4))

@@ -24,6 +24,8 @@ from darkmatter_jax.runtime.staging import Shared, lane_bytes, run_early, run_la
 from darkmatter_jax.runtime.tracing import Code, Program
 from darkmatter_jax.shapes import Point
 
+Numbers = UInt32[Array | np.ndarray, " samples"]
+"""Which samples to simulate."""
 Readings = Float[Array, "samples readings moments"]
 """For each sample, its statistics; and then their derivatives, or their values a step up and a step down."""
 FIRST_PARAMETER = 2
@@ -61,7 +63,7 @@ class Simulator:
         """Which of the program's shared arguments hold a free parameter."""
         return tuple(sorted({int(_owners(self.layout)[position]) - 1 for position in self.free}))
 
-    def read(self, shared: tuple[Shared, list[Array]], numbers: UInt32[Array, " samples"]) -> Readings:
+    def read(self, shared: tuple[Shared, list[Array]], numbers: Numbers) -> Readings:
         """Simulate these samples, given what ``prepare`` worked out."""
         readings = 1 + len(self.free) * (2 if self.by_differences else 1)
         return map_lanes(_read, (self, *shared), numbers, readings * lane_bytes(self.program))
@@ -75,8 +77,8 @@ def _owners(layout: Layout) -> np.ndarray:
 @functools.lru_cache(maxsize=64)
 def rough_parameters(code: Code, literals: int, layout: Layout) -> tuple[frozenset[int], frozenset[int]]:
     """The ``rough`` and the ``jumping`` parameters of a simulator's code."""
-    closed = whole(code, literals)
-    outputs = roughness(lambda inputs: jaxpr_as_fun(closed)(*inputs), jaxprs.stand_ins(closed.jaxpr.invars))
+    jaxpr = whole(code, literals)
+    outputs = roughness(lambda inputs: jaxpr_as_fun(jaxpr)(*inputs), jaxprs.stand_ins(jaxpr.invars))
     rough = [output.jumps | output.kinks for output in outputs]
     jumping = [step for output in outputs for step in output.steps if 0 in step]
 

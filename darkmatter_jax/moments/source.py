@@ -68,7 +68,7 @@ class Sampling(NamedTuple):
     covariance: Float[Array, "statistics statistics"]
     df: Scalar  # the degrees of freedom of that estimate
 
-    def after_weighting(self, weight_df: Scalar, overidentifying: int) -> Sampling:
+    def after_weighting(self, weight_df: Scalar, overidentifying: Array | int) -> Sampling:
         """The same after a weight was fitted to these rows, which used up a degree of freedom for each extra moment."""
         left = jnp.maximum(weight_df - overidentifying, 1)
         return Sampling(self.covariance * jnp.maximum(weight_df / left, 1), jnp.minimum(self.df, left))

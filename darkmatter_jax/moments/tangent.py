@@ -46,7 +46,7 @@ class Tangent(Source):
         return self.left_out
 
     def require_finite(self, sample: Sample, where: str = "these parameters") -> None:
-        broken = np.compress(~np.isfinite(self.centre), self.signature.moment_names).tolist()
+        broken = np.compress(~np.isfinite(np.asarray(self.centre)), self.signature.moment_names).tolist()
         require(not broken, f"The mean of {listing(broken)} is not finite at {where}. Check the model's domain.")
 
     def explain_singular(self) -> str:

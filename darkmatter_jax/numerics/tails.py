@@ -2,17 +2,37 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy import special
+lazy from scipy.special import chdtrc, fdtrc, stdtrit
 
 from darkmatter_jax.numerics.bisection import bisect
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
-from darkmatter_jax.status import nan_unless
+from darkmatter_jax.status import is_traced, nan_unless
 
 
+def _unless_traced(in_scipy: Callable[..., Any]) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """Give plain numbers to SciPy, since each of JAX's special functions takes half a second to compile."""
+
+    def decorate(in_jax: Callable[..., Array]) -> Callable[..., Array]:
+        @functools.wraps(in_jax)
+        def either(*arguments: Any) -> Array:
+            if is_traced(arguments):
+                return in_jax(*arguments)
+            with np.errstate(all="ignore"):
+                return jax.device_put(in_scipy(*map(np.asarray, arguments)))
+
+        return either
+
+    return decorate
+
+
+@_unless_traced(lambda statistic, df: chdtrc(df, statistic))
 @compiled
 def chi2_tail(statistic: Array, df: float) -> Array:
     """P(χ²(df) > statistic)."""
@@ -35,6 +55,12 @@ def _incomplete_beta_jvp(b: float, primals: tuple[Array, Array], tangents: tuple
     return _incomplete_beta(a, b, x), by_shape * da + density * dx
 
 
+def _f_tail(statistic: np.ndarray, df: np.ndarray, nu: np.ndarray) -> np.ndarray:
+    left = nu - df + 1
+    return np.where(np.isinf(nu), chdtrc(df, statistic), fdtrc(df, left, statistic * left / (nu * df)))
+
+
+@_unless_traced(_f_tail)
 @compiled_with_static(1)
 def hotelling_tail(statistic: Array, df: int, covariance_df: Array) -> Array:
     """The tail of a quadratic form T whose covariance has ν degrees of freedom: T(ν−q+1)/(νq) ~ F(q, ν−q+1)."""
@@ -54,6 +80,7 @@ def noncentral_chi2_tail(threshold: Array, df: int, noncentrality: Array) -> Arr
     return 1 - jnp.sum(weights * special.gammainc(df / 2 + terms, threshold[..., None] / 2), axis=-1)
 
 
+@_unless_traced(lambda level, df: -stdtrit(df, (1 - level) / 2))
 @compiled
 def student_critical_value(level: Array, df: Array) -> Array:
     """The c with P(|t(df)| ≤ c) = level."""

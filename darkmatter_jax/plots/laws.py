@@ -1,5 +1,6 @@
 """The distribution of Monte Carlo outcomes against their large-sample law."""
 
+import math
 from typing import Any
 
 import jax
@@ -29,7 +30,9 @@ def _single(law: Any) -> Law:
     if not isinstance(law, Law):
         raise TypeError(f"`law` must come from dm.limits, such as overfitting(...), but is a {type(law).__name__}.")
     require(law.shift.ndim == 0, "`law` is a batch of laws. Make it from one fragility, or one set of eigenvalues.")
-    require(np.isfinite(law.shift), "`law` is NaN, since the fragility behind it failed. Call directly for the cause.")
+    require(
+        math.isfinite(law.shift), "`law` is NaN, since the fragility behind it failed. Call directly for the cause."
+    )
     return jax.device_get(law)
 
 

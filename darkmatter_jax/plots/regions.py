@@ -1,5 +1,6 @@
 """The baseline's and the full model's confidence ellipses for two parameters."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def _rows(result: Fragility, rows: int | None) -> int:
     if rows is not None:
         return require_count("rows", rows, 1)
     require(
-        result.covariance is not None and np.isfinite(result.covariance.df),
+        result.covariance is not None and math.isfinite(result.covariance.df),
         "This result comes from no sample, so its ellipses have no size. Give a sample size as `rows`.",
     )
     return result.signature.rows

@@ -65,7 +65,7 @@ def _map_traced_once(function: Callable[[Any], Any], lanes: Any, chunk: int, on_
     """Map a function whose trace JAX remembers, on a known kind of device or on either."""
     count = _count(lanes)
     lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), lanes)
-    jaxpr = jax.make_jaxpr(function)(lane).jaxpr
+    jaxpr = jax.make_jaxpr(function)(lane)
     narrow = min(chunk, count, most_lanes(largest_bytes(jaxpr, True)))
     wide = min(count, most_lanes(largest_bytes(jaxpr, False)))
     if on_cpu is not None or narrow == wide:

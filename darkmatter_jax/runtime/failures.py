@@ -10,9 +10,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from darkmatter_jax.runtime.jaxprs import hidden_steps, stand_ins
+from darkmatter_jax.runtime.jaxprs import constants_of, hidden_steps, stand_ins
 
 Outcome = tuple[list[Array], Array]
 """Outputs, and whether a check failed on the way to them."""
@@ -97,15 +97,14 @@ def _step(equation: JaxprEqn, inputs: list[Array]) -> tuple[list[Array], Any]:
         return _CONTROL_FLOW[name](equation, inputs)
     called = equation.params.get("jaxpr" if name in ("jit", "checkpoint", "remat2") else "call_jaxpr")
     if (called := called or hidden_steps(equation)) is not None:
-        return _evaluate(called if isinstance(called, ClosedJaxpr) else ClosedJaxpr(called, []), inputs)
+        return _evaluate(called, inputs)
     with equation.ctx.manager:
         outputs = equation.primitive.bind(*inputs, **equation.params)
     return outputs if equation.primitive.multiple_results else [outputs], False
 
 
-def _evaluate(closed: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[list[Array], Any]:
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+def _evaluate(jaxpr: Jaxpr, inputs: Sequence[Array]) -> tuple[list[Array], Any]:
+    values = constants_of(jaxpr) | dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -119,7 +118,7 @@ def _evaluate(closed: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[list[Array]
     return list(map(read, jaxpr.outvars)), failed
 
 
-def evaluate(closed: ClosedJaxpr, inputs: Sequence[Array]) -> Outcome:
+def evaluate(jaxpr: Jaxpr, inputs: Sequence[Array]) -> Outcome:
     """The outputs of a trace, which mean nothing if the flag is set."""
-    outputs, failed = _evaluate(closed, inputs)
+    outputs, failed = _evaluate(jaxpr, inputs)
     return list(map(jnp.asarray, outputs)), jnp.asarray(failed)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from darkmatter_jax.runtime.compilation import is_self_contained
 from darkmatter_jax.runtime.failures import raises
@@ -74,9 +74,9 @@ def _digest(value: Any) -> Hashable:
 
 def _own_features(equation: JaxprEqn) -> set[Feature]:
     name = equation.primitive.name
-    if name == "jit" and (equation.params["jaxpr"].jaxpr.debug_info.func_filename or "").startswith(_JAX_PACKAGE):
+    if name == "jit" and (equation.params["jaxpr"].debug_info.func_filename or "").startswith(_JAX_PACKAGE):
         return set()  # one of jax.numpy's functions, which JAX cannot mark for us
-    if name == "custom_jvp_call" and "custom_root" in equation.params["call_jaxpr"].jaxpr.debug_info.func_name:
+    if name == "custom_jvp_call" and "custom_root" in equation.params["call_jaxpr"].debug_info.func_name:
         return {Feature.FORWARD_RULE, Feature.REMEMBERED}
     return _FEATURES[name] | ({Feature.CHECK} if raises(equation) else set())
 
@@ -96,7 +96,7 @@ def _comparable_options(equation: JaxprEqn) -> dict[str, Any]:
 def _of_option(option: Any, features: set[Feature]) -> Hashable:
     if isinstance(option, tuple | list):
         return tuple(_of_option(part, features) for part in option)
-    if not isinstance(option, ClosedJaxpr | Jaxpr):
+    if not isinstance(option, Jaxpr):
         return option if isinstance(option, Hashable) else id(option)
     if option not in _nested:
         _nested[option] = fingerprint_with_constants(option)
@@ -143,8 +143,7 @@ def fingerprint(jaxpr: Jaxpr, inputs: Sequence[Var], *, with_numbers: bool = Tru
     return Fingerprint(parts, frozenset(features))
 
 
-def fingerprint_with_constants(traced: ClosedJaxpr | Jaxpr) -> Fingerprint:
+def fingerprint_with_constants(jaxpr: Jaxpr) -> Fingerprint:
     """The fingerprint of a trace together with every number and array that it holds."""
-    jaxpr: Any = getattr(traced, "jaxpr", traced)
     operations = fingerprint(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
-    return Fingerprint((operations, *map(_digest, getattr(traced, "consts", ()))), operations.features)
+    return Fingerprint((operations, *map(_digest, jaxpr.consts)), operations.features)

@@ -29,12 +29,11 @@ def _entries(arrays: Sequence[Any]) -> int:
 
 def guarded(function: Function, inputs: Sequence[Array]) -> list[Array]:
     """``function(inputs)`` as real numbers, all NaN if a run-time check fails. It may close over no traced value."""
-    closed = jax.make_jaxpr(lambda inputs: [output.astype(float) for output in function(inputs)])(list(inputs))
-    jaxpr = closed.jaxpr
+    jaxpr = jax.make_jaxpr(lambda inputs: [output.astype(float) for output in function(inputs)])(list(inputs))
 
     @jax.custom_jvp
     def call(*inputs: Array) -> list[Array]:
-        outputs, failed = evaluate(closed, inputs)
+        outputs, failed = evaluate(jaxpr, inputs)
         return [jnp.where(failed, jnp.nan, output) for output in outputs]
 
     def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
@@ -63,7 +62,7 @@ def guarded(function: Function, inputs: Sequence[Array]) -> list[Array]:
             return [*outputs, *jax.tree.leaves(jacobians)]
 
         steps = [tangents[at] for at in moving]
-        if _entries(steps) * _entries([closed.out_avals[at] for at in moved]) > _MOST_JACOBIAN_ENTRIES:
+        if _entries(steps) * _entries([jaxpr.out_avals[at] for at in moved]) > _MOST_JACOBIAN_ENTRIES:
             return jax.jvp(lambda values: outputs_at(primals, values), [[primals[at] for at in moving]], [steps])
         results = iter(guarded(with_jacobians, primals) if moved else call(*primals))
         outputs = [next(results) for _ in jaxpr.outvars]

@@ -1,12 +1,12 @@
 """Questions about a jaxpr, JAX's record of the operations in a trace."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 Atom = Var | Literal
 
@@ -21,14 +21,28 @@ def stand_ins(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
 
 
-def hidden_steps(equation: JaxprEqn) -> ClosedJaxpr | None:
+def part(
+    source: Jaxpr, inputs: Any, outputs: Any, equations: list[JaxprEqn], constants: Mapping[Var, Any] = frozendict()
+) -> Jaxpr:
+    """A jaxpr made of some of another's steps."""
+    effects = set().union(*(equation.effects for equation in equations))
+    names = source.debug_info._replace(arg_names=None, result_paths=None)
+    return Jaxpr(list(constants), inputs, outputs, equations, effects, names, consts=list(constants.values()))
+
+
+def constants_of(jaxpr: Jaxpr) -> dict[Var, Any]:
+    """The arrays that a trace closed over, by their variables."""
+    return dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
+
+
+def hidden_steps(equation: JaxprEqn) -> Jaxpr | None:
     """The operations behind a solve that a trace shows as one step with functions in it, or None for any other step."""
     name = equation.primitive.name
     if name in ("linear_solve", "vprim"):  # Lineax's
         return jax.make_jaxpr(lambda *inputs: equation.primitive.impl(*inputs, **equation.params))(
             *stand_ins(equation.invars)
         )
-    if name == "call_hi_primitive":  # such as lax.custom_root in later versions of JAX
+    if name == "call_hi_primitive":  # such as lax.custom_root
         (step,) = equation.params.values()
         if any(map(callable, step.params.values())):
             return jax.make_jaxpr(lambda *inputs: step.expand(*step.in_tree.unflatten(inputs)))(
@@ -46,7 +60,7 @@ def needed_variables(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> dict[Var, None]:
         inputs = equation.invars
         if equation.primitive.name in ("jit", "scan"):
             # A jitted function or a loop over the whole sample takes every column, whichever it reads.
-            inner = equation.params["jaxpr"].jaxpr
+            inner = equation.params["jaxpr"]
             read = needed_variables(inner, inner.outvars)
             inputs = [outer for outer, variable in zip(inputs, inner.invars, strict=True) if variable in read]
         for atom in inputs:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from darkmatter_jax.runtime import jaxprs
 
@@ -25,14 +25,7 @@ def stored(array: Array) -> Array:
     return lax.platform_dependent(array, cpu=behind_a_branch, default=lambda same: same)
 
 
-def part(source: Jaxpr, constants: Any, inputs: Any, outputs: Any, equations: list[JaxprEqn]) -> Jaxpr:
-    """A jaxpr made of some of another's steps."""
-    effects = set().union(*(equation.effects for equation in equations))
-    names = source.debug_info._replace(arg_names=None, result_paths=None)
-    return Jaxpr(constants, inputs, outputs, equations, effects, names)
-
-
-def _replacement(equation: JaxprEqn) -> ClosedJaxpr | None:
+def _replacement(equation: JaxprEqn) -> Jaxpr | None:
     name = equation.primitive.name
     if name == "jit":
         return equation.params["jaxpr"]
@@ -48,15 +41,14 @@ def _replacement(equation: JaxprEqn) -> ClosedJaxpr | None:
     return None
 
 
-def flattened(closed: ClosedJaxpr) -> ClosedJaxpr:
+def flattened(source: Jaxpr) -> Jaxpr:
     """The same program, with each jitted function written out and without the steps that no output needs."""
     constants: dict[Var, Any] = {}
     equations: list[JaxprEqn] = []
 
-    def write(closed: ClosedJaxpr, inputs: Sequence[Any], *, replacing: bool) -> list[Any]:
-        jaxpr = closed.jaxpr
+    def write(jaxpr: Jaxpr, inputs: Sequence[Any], *, replacing: bool) -> list[Any]:
         renamed = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+        for variable, value in jaxprs.constants_of(jaxpr).items():
             renamed[variable] = Var(variable.aval)
             constants[renamed[variable]] = value
 
@@ -72,8 +64,7 @@ def flattened(closed: ClosedJaxpr) -> ClosedJaxpr:
             renamed.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    source = closed.jaxpr
-    outputs = write(closed, source.invars, replacing=True)
-    needed = jaxprs.needed_variables(part(source, list(constants), source.invars, outputs, equations), outputs).keys()
+    outputs = write(source, source.invars, replacing=True)
+    needed = jaxprs.needed_variables(jaxprs.part(source, source.invars, outputs, equations, constants), outputs).keys()
     live = [equation for equation in equations if not needed.isdisjoint(equation.outvars)]
-    return ClosedJaxpr(part(source, list(constants), source.invars, outputs, live), list(constants.values()))
+    return jaxprs.part(source, source.invars, outputs, live, constants)

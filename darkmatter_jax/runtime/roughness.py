@@ -68,6 +68,6 @@ def _propagate(jaxpr: Any, inputs: Sequence[Roughness], keys: frozenset[int]) ->
 
 def roughness(function: Callable[[list[Any]], Any], arguments: Sequence[Any]) -> list[Roughness]:
     """The roughness of each output of a function of a list of arrays. An array of whole numbers counts as a key."""
-    jaxpr = jax.make_jaxpr(lambda arguments: function(arguments))(list(arguments)).jaxpr
+    jaxpr = jax.make_jaxpr(lambda arguments: function(arguments))(list(arguments))
     keys = frozenset(position for position, atom in enumerate(jaxpr.invars) if not _is_real(atom))
     return _propagate(jaxpr, [Roughness(frozenset([position])) for position in range(len(arguments))], keys)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from darkmatter_jax.runtime import jaxprs
-from darkmatter_jax.runtime.rewriting import flattened, part, stored
+from darkmatter_jax.runtime.rewriting import flattened, stored
 from darkmatter_jax.runtime.tracing import Code, Program
 
 
@@ -24,9 +24,9 @@ class Shared(NamedTuple):
 
 
 class _Stages(NamedTuple):
-    early: ClosedJaxpr
-    shocks: ClosedJaxpr  # the lane's steps that read no varied argument
-    late: ClosedJaxpr
+    early: Jaxpr
+    shocks: Jaxpr  # the lane's steps that read no varied argument
+    late: Jaxpr
     moving: int
 
 
@@ -39,7 +39,7 @@ def _downstream(equations: Sequence[JaxprEqn], sources: Sequence[Var]) -> set[Va
 
 
 @functools.lru_cache(maxsize=64)
-def whole(code: Code, literals: int) -> ClosedJaxpr:
+def whole(code: Code, literals: int) -> Jaxpr:
     """The code as one function of its inputs and then of its literals."""
 
     def run(*inputs: Array) -> list[Array]:
@@ -50,8 +50,7 @@ def whole(code: Code, literals: int) -> ClosedJaxpr:
 
 @functools.lru_cache(maxsize=64)
 def _stages(code: Code, literals: int, varied: tuple[int, ...]) -> _Stages:
-    closed = whole(code, literals)
-    jaxpr = closed.jaxpr
+    jaxpr = whole(code, literals)
     lane, *inputs = jaxpr.invars
     of_lane = _downstream(jaxpr.eqns, [lane])
     moved = _downstream(jaxpr.eqns, [inputs[position] for position in varied])
@@ -69,9 +68,9 @@ def _stages(code: Code, literals: int, varied: tuple[int, ...]) -> _Stages:
     still = [variable for variable in handed if variable not in moved]
     drawn = [variable for variable in read_by(late) if variable in of_lane and variable not in moved]
     return _Stages(
-        ClosedJaxpr(part(jaxpr, jaxpr.constvars, inputs, moving + still, early), closed.consts),
-        ClosedJaxpr(part(jaxpr, [], [lane, *still], drawn, shocks), []),
-        ClosedJaxpr(part(jaxpr, [], drawn + moving + still, jaxpr.outvars, late), []),
+        jaxprs.part(jaxpr, inputs, moving + still, early, jaxprs.constants_of(jaxpr)),
+        jaxprs.part(jaxpr, [lane, *still], drawn, shocks),
+        jaxprs.part(jaxpr, drawn + moving + still, jaxpr.outvars, late),
         len(moving),
     )
 
@@ -92,4 +91,4 @@ def run_late(program: Program, varied: tuple[int, ...], shared: Shared, lane: Ar
 
 def lane_bytes(program: Program) -> int:
     """The size of the largest array that one lane makes."""
-    return jaxprs.largest_bytes(_stages(program.code, len(program.scalars), ()).shocks.jaxpr)
+    return jaxprs.largest_bytes(_stages(program.code, len(program.scalars), ()).shocks)

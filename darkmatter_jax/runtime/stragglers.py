@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 # The narrow loop is compiled too, which a batch as small as a CPU's chunk would not repay.
 _FEWEST_LANES = 128
@@ -23,14 +23,13 @@ _NARROWING = 16
 def _opened(function: Callable[[Any], Any], state: Any) -> tuple[Callable[[list[Any], Any], Any], list[Any]]:
     """The function with all that it closes over as a first argument, and that argument."""
     # Through the jit, each later use costs one step of tracing and not the whole function.
-    closed, shapes = jax.make_jaxpr(jax.jit(lambda state: function(state)), return_shape=True)(state)
-    jaxpr = closed.jaxpr
+    jaxpr, shapes = jax.make_jaxpr(jax.jit(lambda state: function(state)), return_shape=True)(state)
     structure = jax.tree.structure(shapes)
 
     def call(inputs: list[Any], state: Any) -> Any:
-        return structure.unflatten(jaxpr_as_fun(ClosedJaxpr(jaxpr, inputs))(*jax.tree.leaves(state)))
+        return structure.unflatten(jaxpr_as_fun(jaxpr.with_consts(inputs))(*jax.tree.leaves(state)))
 
-    return call, list(closed.consts)
+    return call, list(jaxpr.consts)
 
 
 def while_loop[State](unfinished: Callable[[State], Array], advance: Callable[[State], State], state: State) -> State:

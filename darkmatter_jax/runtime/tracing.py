@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, Var, jaxpr_as_fun
 from jaxtyping import ArrayLike, Float
 
 from darkmatter_jax.runtime import jaxprs
@@ -24,7 +24,7 @@ from darkmatter_jax.runtime.pytrees import pytree, static
 
 Shape = tuple[int, ...] | jax.ShapeDtypeStruct
 """The shape of a float64 array, or a shape with its type."""
-Scalars = Float[ArrayLike, " literals"]
+Scalars = Float[Array | np.ndarray, " literals"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +67,8 @@ class Code:
         outputs = list(map(lift, jaxpr.outvars))
         groups = [jaxprs.factors(output, equations) if factored else [output] for output in outputs]
         outputs = [atom for group in groups for atom in group]
-        inputs: list[Any] = [*jaxpr.constvars, *jaxpr.invars, *lifted]
-        debug_info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-        whole = ClosedJaxpr(Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info), [])
+        inputs: list[Any] = [*jaxpr.invars, *lifted]
+        whole = jaxprs.part(jaxpr, inputs, outputs, equations)
 
         def evaluate(arrays: Sequence[Any]) -> list[Array]:
             given = dict(zip([*self.inputs, *lifted], [*arrays[:-1], *arrays[-1]], strict=True))
@@ -136,13 +135,15 @@ def trace(
     """
     count = len(argument_shapes)
 
-    def attempt(*, is_last: bool) -> tuple[Code, Sequence[Any], Scalars] | None:
+    def attempt(*, is_last: bool) -> tuple[Code, Sequence[Any], list[int], Scalars] | None:
         # The new lambda defeats JAX's cache of the outer trace.
-        closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(_typed(argument_shapes), _typed(data_shapes))
-        jaxpr = closed.jaxpr
-        columns = set(jaxpr.invars[count:])
+        traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(_typed(argument_shapes), _typed(data_shapes))
+        leading = [*traced.invars[:count], *traced.constvars]
+        columns = {variable: position for position, variable in enumerate(traced.invars[count:])}
+        # Compiled code outlives the call, so its key must not hold on to the arrays that the function read.
+        jaxpr = jaxprs.part(traced, [*leading, *columns], traced.outvars, traced.eqns)
         data = [variable for variable in jaxprs.needed_variables(jaxpr, jaxpr.outvars) if variable in columns]
-        inputs = [*jaxpr.invars[:count], *jaxpr.constvars, *data]
+        inputs = [*leading, *data]
         key = fingerprint(jaxpr, inputs, with_numbers=False)
         if Feature.REMEMBERED in key.features and not is_last:
             return None
@@ -158,21 +159,19 @@ def trace(
         if Feature.REMEMBERED in key.features and not is_last:
             return None
         is_guarded = differentiable and not key.features.isdisjoint({Feature.OPEN_LOOP, Feature.CHECK})
-        return Code(jaxpr, inputs, key, is_guarded), closed.consts, scalars
+        return Code(jaxpr, inputs, key, is_guarded), traced.consts, [columns[variable] for variable in data], scalars
 
     found = attempt(is_last=False)
     while found is None:
         # Slower, since every jax.numpy function is traced anew too, so it is kept for the functions that need it.
         with forgetting_traces():
             found = attempt(is_last=True)
-    code, constants, scalars = found
-    positions = {variable: index for index, variable in enumerate(code.jaxpr.invars[count:])}
-    data = [load(positions[variable]) for variable in code.inputs if variable in positions]
-    return Program(code, (*constants, *data), scalars)
+    code, constants, positions, scalars = found
+    return Program(code, (*constants, *map(load, positions)), scalars)
 
 
 def arguments_read(function: Callable[[list[Array]], Any], shapes: Sequence[Shape]) -> list[bool]:
     """Which of a list of arrays the function's output depends on."""
-    jaxpr = jax.make_jaxpr(lambda arguments: function(arguments))(_typed(shapes)).jaxpr
+    jaxpr = jax.make_jaxpr(lambda arguments: function(arguments))(_typed(shapes))
     needed = jaxprs.needed_variables(jaxpr, jaxpr.outvars)
     return [variable in needed for variable in jaxpr.invars]

@@ -73,6 +73,15 @@ def test_a_confidence_set_is_the_tests_at_each_point(test):
     assert ("The data reject the model" in str(found)) == (test == "s")
 
 
+def test_a_confidence_set_is_a_frame_alone_and_in_a_batch():
+    x, grid = noise()["x"], {"m": np.linspace(-1, 1, 41)}
+    found = dm.confidence_set(location, grid, x, covariance=ROBUST)
+    frame = found.to_frame()
+    assert_allclose(frame.query("accepted").index.get_level_values("m")[[0, -1]], found.intervals["m"])
+    batch = jax.vmap(lambda x: dm.confidence_set(location, grid, x, covariance=ROBUST))(np.stack([x, x + 0.1]))
+    assert_allclose(batch.to_frame()["low.m"], found.intervals["m"].low + np.array([0, 0.1]), atol=1e-12)
+
+
 def test_a_confidence_set_for_a_mean_is_its_interval():
     x = noise()["x"]
     grid = {"m": np.linspace(-1, 1, 20_001), "scale": 1.0}

@@ -30,5 +30,5 @@ MIXING = {
 
 @pytest.mark.parametrize("name", LOCAL | MIXING)
 def test_steps_that_could_mix_rows_are_found(name):
-    jaxpr = jax.make_jaxpr((LOCAL | MIXING)[name])(np.ones((20, 3)), np.ones(3)).jaxpr
+    jaxpr = jax.make_jaxpr((LOCAL | MIXING)[name])(np.ones((20, 3)), np.ones(3))
     assert is_row_by_row(jaxpr, range(19, 21)) == (name in LOCAL)

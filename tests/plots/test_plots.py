@@ -182,7 +182,7 @@ def test_bad_input_is_refused_before_anything_is_drawn(result, sweep, rng, ax):
 
 def test_matplotlib_is_loaded_late_and_its_absence_gets_a_hint(result, monkeypatch):
     assert run_python("import sys, darkmatter_jax.plots; print('matplotlib' in sys.modules)").strip() == "False"
-    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r'^[^\n]*pip install "\.\[plots\]"[^\n]*$'):
         plots.fragility(result)
 
