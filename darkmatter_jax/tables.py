@@ -113,6 +113,14 @@ def side_by_side(fits: Mapping[str, Any] | Sequence[Any]) -> Comparison | Fragil
     Args:
         fits: A dict from column labels to results, or a list of results, which are then numbered. They are all
             fits, or all results of ``fragility`` and ``fragility_interval``.
+
+    Returns:
+        A table with one column for each result.
+
+    Example:
+        >>> results = {"calm": dm.fragility_from_information(1.0, 2.0), "wild": dm.fragility_from_information(1.0, 9.0)}
+        >>> list(dm.side_by_side(results).to_frame())
+        ['calm', 'wild']
     """
     labelled = fits if isinstance(fits, Mapping) else {f"({index})": fit for index, fit in enumerate(fits, 1)}
     for table, kinds in ((Comparison, Fit), (FragilityComparison, Fragility | FragilityInterval)):

@@ -22,6 +22,7 @@ def run(monkeypatch):
         yield importlib.import_module("run")
 
 
+@pytest.mark.slow
 def test_the_command_writes_its_json_table_and_plot(tmp_path):
     subprocess.run([sys.executable, FOLDER / "run.py", *SMALLEST, "--out", tmp_path], check=True)
     results = json.loads((tmp_path / "results.json").read_text())

@@ -10,6 +10,7 @@ import darkmatter_jax as dm
 from darkmatter_jax.__main__ import main
 
 
+@pytest.mark.slow
 def test_the_default_report_is_on_real_data_and_says_that_it_rejects(capsys):
     main([])
     text = " ".join(capsys.readouterr().out.split())
@@ -35,6 +36,7 @@ def test_a_built_in_economy(capsys):
     assert "17,204" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["time-varying-disaster", "bansal-yaron", "bansal-kiku-yaron"])
 def test_every_economy_reports_as_text_and_json(capsys, name):
     main([name, "--observed-only", "--json", "--set", "sigma=0.008"])
@@ -57,7 +59,6 @@ def test_an_economy_with_dividends_leads_with_annual_data(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 def test_compare_ranks_the_leading_economies(capsys, tmp_path):
     main(["compare", "--json", "--samples", "4096", "--plot", str(tmp_path / "ranking.pdf")])
     rows = json.loads(capsys.readouterr().out)
@@ -92,6 +93,7 @@ def test_bad_arguments_exit_with_a_message(capsys, arguments, message):
     assert not output.out
 
 
+@pytest.mark.slow
 def test_the_effective_sample_and_a_plot_can_be_added(capsys, tmp_path):
     main(["disaster", "--json", "--effective-sample", "--periods", "400", "--plot", str(tmp_path / "bars.pdf")])
     found = json.loads(capsys.readouterr().out)["effective_sample"]
@@ -99,6 +101,7 @@ def test_the_effective_sample_and_a_plot_can_be_added(capsys, tmp_path):
     assert (tmp_path / "bars.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
 def test_compiled_code_is_kept_only_in_a_private_folder(tmp_path, mode, is_used):
     folder = tmp_path / "darkmatter_jax"

@@ -52,6 +52,7 @@ def test_imports_point_one_way():
         assert imported <= allowed, path
 
 
+@pytest.mark.slow
 def test_import_sets_precision_and_nothing_else():
     output = run_python("""
 import sys, darkmatter_jax, jax
@@ -61,6 +62,7 @@ print(jax.device_count("cpu"), jax.numpy.zeros(1).dtype, {"pandas", "tabulate", 
     assert output.split() == ["3", "float64", "set()"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux limits memory regions")
 def test_samples_of_every_length_do_not_fill_the_process_with_compiled_code():
     output = run_python("""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from helpers import ar1, assert_fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,8 @@ from numpy.testing import assert_allclose
 
 import darkmatter_jax as dm
 from darkmatter_jax import reference
+
+pytestmark = pytest.mark.slow
 
 SEEDS = st.integers(0, 2**32 - 1)
 ROBUST = dm.Robust()

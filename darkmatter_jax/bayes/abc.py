@@ -211,6 +211,9 @@ def abc_posterior(
         simulations: How many samples to simulate.
         draws: How many to keep.
 
+    Returns:
+        The draws whose simulated statistics came nearest to those of the data.
+
     Raises:
         EstimationError: In a direct call, if the kept draws differ clearly from the nearest of them, or the
             data's statistics lie far outside theirs.

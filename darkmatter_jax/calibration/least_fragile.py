@@ -179,6 +179,9 @@ def least_fragile(
         simulation: Options for ``economy.fragility`` if it simulates, such as ``{"paths": 8}``.
         model: A ``SimulatedModel`` of the economy's parameters, such as ``economy.annual_model()``. Its measure on
             ``data``, and the S test of its baseline, then take the place of the economy's own.
+
+    Returns:
+        The calibration that was found, beside the one from which the search began.
     """
     if not isinstance(economy, Economy):
         raise TypeError(f"`economy` must be a dm.models.Economy, but is a {type(economy).__name__}.")

@@ -25,6 +25,13 @@ def long_run_covariance(g: Any, covariance: Covariance = HAC()) -> LongRunCovari
     Args:
         g: An (n, k) array, a frame or a dict of columns, oldest row first.
         covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``.
+
+    Returns:
+        S as ``matrix``, with its degrees of freedom and the choices that were made.
+
+    Example:
+        >>> dm.long_run_covariance(np.array([1.0, 2.0, 4.0, 5.0]), dm.Robust()).matrix.tolist()
+        [[2.5]]
     """
     matrix, names = as_series(g)
     require_rows(*matrix.shape, least=max(len(names), 2))

@@ -215,6 +215,16 @@ def gel(
             ``"el"``, empirical likelihood.
         lags: The order of the autoregressive filter that removes serial correlation from the moments. By default
             BIC chooses it, up to 6. Give 0 for rows that are not in time order.
+
+    Returns:
+        The estimates, with their standard errors and tests.
+
+    Example:
+        >>> def mean(p, x):
+        ...     return {"mean": x - p["mu"]}
+        >>> fit = dm.gel(mean, {"mu": 0.0}, dm.models.us_quarterly()["dc"], lags=0)
+        >>> round(float(fit.params["mu"]), 4)
+        0.0056
     """
     require_choice("family", family, _TITLES)
     require_choice("errors option", errors, ERRORS)

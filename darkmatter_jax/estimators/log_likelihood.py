@@ -35,6 +35,15 @@ def log_likelihood(moments: Moments, params: Params, data: Any, *, batched: bool
         data: An array, a pytree of arrays, or a pandas or polars frame.
         batched: Whether the leading axis of the parameters runs over a batch of values. A scalar in a dict is
             shared by the batch. Only a few moment matrices exist at a time.
+
+    Returns:
+        One number, or one for each point of a batch.
+
+    Example:
+        >>> def mean(p, x):
+        ...     return {"mean": x - p["mu"]}
+        >>> round(float(dm.log_likelihood(mean, {"mu": 0.25}, np.array([0.0, 1.0]))), 4)  # ln 1.5 + ln 0.5
+        -0.2877
     """
     bound, sample = bind(moments, params, data, batched=batched)
     shared, names = bound.at(None), bound.signature.moment_names

@@ -180,6 +180,14 @@ def mle(
         log_density: A function of (params, data) that gives the log-density of each row given the rows before it.
         covariance: ``"sandwich"``, the default, which holds even if the density is wrong; ``"hessian"``; ``"opg"``;
             or a covariance object such as ``HAC()``, for a sandwich with correlated scores.
+
+    Returns:
+        The estimates, with their standard errors and the log-likelihood.
+
+    Example:
+        >>> fit = dm.mle(lambda p, x: jnp.log(p["rate"]) - p["rate"] * x, {"rate": 1.0}, np.array([1.0, 2.0, 4.0, 5.0]))
+        >>> round(float(fit.params["rate"]), 4)
+        0.3333
     """
     inherited = start.covariance_estimator if isinstance(start, Fit) else None
     covariance = (inherited or "sandwich") if covariance is None else covariance
@@ -199,6 +207,9 @@ def score(log_density: LogDensity, parameters: Any = None) -> Moments:
     Args:
         log_density: As for ``mle``.
         parameters: The names of those to differentiate by. The default is every one that ``log_density`` reads.
+
+    Returns:
+        A moment function with one moment for each parameter.
     """
     density = one_per_row(log_density)
 

@@ -93,6 +93,9 @@ def multistart(estimator: Callable[..., Fit], function: Any, starts: Params, dat
             take their values from the first start.
         data: The sample.
         **options: The estimator's other options.
+
+    Returns:
+        Every fit, and the distinct minima among them. None is chosen for you.
     """
     if estimator not in (gmm, gel, mle):
         raise TypeError("The first argument must be dm.gmm, dm.gel or dm.mle itself. Give its options as keywords.")

@@ -123,6 +123,9 @@ def chernoff(model: Model, params: Params, data: Any, step: Any, lags: Lags | No
         step: A dict of moves in the baseline's parameters, such as a multiple of a fragility's ``move``; or one flat
             array like ``params``.
         lags: As for ``gel``.
+
+    Returns:
+        The information in each model, and their ratio.
     """
     baseline, _ = pose_rows(model, params, data, restrictions=False)
     full, sample = pose_rows(model, params, data)
@@ -151,5 +154,9 @@ def chernoff(model: Model, params: Params, data: Any, step: Any, lags: Lags | No
 
 @suggests_keywords
 def chernoff_ratio(model: Model, params: Params, data: Any, step: Any, lags: Lags | None = None) -> Array:
-    """How many times faster the full model tells θ from θ + step than the baseline does. See ``chernoff``."""
+    """How many times faster the full model tells θ from θ + step than the baseline does. See ``chernoff``.
+
+    Returns:
+        The full model's Chernoff information over the baseline's.
+    """
     return chernoff(model, params, data, step, lags).ratio

@@ -273,6 +273,9 @@ def kl_divergence(*, full: Posterior, baseline: Posterior, feature: Feature | No
         full: A result of ``posterior``.
         baseline: Another. Both are named, since the divergence is not symmetric.
         feature: A scalar function of the parameters. The default is the linear one whose variance falls most.
+
+    Returns:
+        The divergence in nats, with its Monte Carlo standard error.
     """
     targets = target_of(full, "full"), target_of(baseline, "baseline")
     weights = _worst_direction(full, baseline) if feature is None else {}

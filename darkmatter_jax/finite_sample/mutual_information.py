@@ -242,6 +242,9 @@ def mutual_information(
         m: A number of rows, or an array of them, which costs no more.
         key: A JAX random key.
         feature: A scalar function of the parameters. It can be left out if there is only one.
+
+    Returns:
+        The information, with its Monte Carlo standard error.
     """
     target, m = target_of(posterior, "posterior"), as_real(m, "`m`")
     require((m >= 0) & (m < np.inf), "`m` is a number of rows, so it must be finite and not negative.")

@@ -67,6 +67,9 @@ def overfitting(
 
     J is weighted at the iterated GMM estimate, and minimised over the nuisance parameters at each draw. The result's
     ``limit`` is the mean of ``limits.overfitting``, 2 Σλ − D. The arguments are those of ``effective_sample``.
+
+    Returns:
+        The mean rise, with its Monte Carlo standard error.
     """
     lags = lags_for(lags, start)
     baseline, mode = prepare(*pose_rows(model, start, data, bounds, fixed, restrictions=False), log_prior, lags)

@@ -121,6 +121,9 @@ def confidence_set(
         test: ``"s"`` or ``"k"``.
         covariance: ``HAC()``, ``Robust()`` or ``Clustered(groups)``.
         level: The nominal coverage.
+
+    Returns:
+        The test at each point, and the interval that the accepted points give for each parameter.
     """
     require_choice("test", test, _TESTS)
     named = grid if isinstance(grid, Mapping) else dict(enumerate(grid))

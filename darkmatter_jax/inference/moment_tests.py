@@ -85,7 +85,18 @@ def _run_test(test: Callable[[Source], HypothesisTest], problem: Problem[Any], s
 
 @suggests_keywords
 def s_test(moments: Moments, params: Params, data: Any, covariance: Covariance | None = None) -> HypothesisTest:
-    """Stock and Wright's test that the moments hold at ``params``. It is valid however weak the identification."""
+    """Stock and Wright's test that the moments hold at ``params``. It is valid however weak the identification.
+
+    Returns:
+        The statistic, with its degrees of freedom and p-value.
+
+    Example:
+        >>> def mean(p, x):
+        ...     return {"mean": x - p["mu"]}
+        >>> test = dm.s_test(mean, {"mu": 2.0}, np.array([1.0, 2.0, 4.0, 5.0]), dm.Robust())
+        >>> round(float(test.statistic), 6)
+        1.6
+    """
     fixed = None
     if isinstance(moments, SimulatedModel):
         # S needs no slopes, and they are most of a simulation's cost.
@@ -102,6 +113,9 @@ def k_test(
 
     It has one degree of freedom per free parameter, so it is stronger than S when moments are many. It is also
     zero at every turning point of the continuously updated objective, so read it together with S.
+
+    Returns:
+        The statistic, with its degrees of freedom and p-value.
     """
     problem, sample = pose(moments, params, data, covariance, fixed=fixed)
     require(len(problem.signature.free) > 0, "Every parameter is fixed, so K has nothing to test. See dm.s_test.")
@@ -154,6 +168,9 @@ def c_test(
 
     Both are minimised with one S, that of the full model's iterated estimate. The degrees of freedom are the
     restrictions less the nuisance parameters. The options are those of ``gmm``.
+
+    Returns:
+        The statistic, with its degrees of freedom and p-value.
     """
     problem, sample = pose(require_model(model), start, data, covariance, bounds=bounds, fixed=fixed)
     signature = problem.signature

@@ -155,12 +155,19 @@ def log_sample_ratio(rho: Any) -> Law:
     """The law of ln ϱ_KL, the log ratio of effective to actual sample size: ln ϱ + (1 − 1/ϱ)(χ²₁ − 1).
 
     ``rho`` is the fragility of a scalar feature, or an array of them.
+
+    Returns:
+        A law with moments, quantiles, a distribution function and draws.
     """
     return _scalar_law(_as_fragility(rho, "rho"), 1.0, "the log ratio of effective to actual sample size")
 
 
 def kl_divergence(rho: Any) -> Law:
-    """The law of the divergence of a feature's full posterior from its baseline one: half of ``log_sample_ratio``."""
+    """The law of the divergence of a feature's full posterior from its baseline one: half of ``log_sample_ratio``.
+
+    Returns:
+        A law with moments, quantiles, a distribution function and draws.
+    """
     return _scalar_law(_as_fragility(rho, "rho"), 0.5, "the divergence of the full posterior from the baseline's")
 
 
@@ -169,6 +176,13 @@ def overfitting(eigenvalues: Any) -> Law:
 
     The measure is the rise of the full model's J statistic above its minimum, averaged over the baseline posterior.
     ``eigenvalues`` has shape (..., D), as in a ``Fragility``.
+
+    Returns:
+        A law with moments, quantiles, a distribution function and draws.
+
+    Example:
+        >>> float(dm.limits.overfitting([5.0, 1.0]).mean)
+        10.0
     """
     eigenvalues = _as_fragility(eigenvalues, "eigenvalues")
     require(eigenvalues.size > 0, "`eigenvalues` is empty. Give at least one.")

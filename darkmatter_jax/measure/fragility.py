@@ -139,6 +139,9 @@ def population_fragility(
         nodes: The outcomes of one period, such as quadrature nodes over its shocks, laid out like data.
         weights: The probability of each row of ``nodes``.
         feature: A function of the parameters, to measure the fragility of its value in place of all of θ.
+
+    Returns:
+        The measure. Its S test says whether the moments hold in this population.
     """
     problem, sample = pose(require_model(model), params, nodes, Robust())
     weights = as_real(weights, "`weights`")

@@ -124,6 +124,13 @@ def fragility_from_information(
         params: The values of θ, which name the results and are needed with a ``feature``.
         feature: A function of ``params``, to measure the fragility of its value in place of all of θ.
         names: The elements of θ in the order of bare arrays. The default is the order of ``params``.
+
+    Returns:
+        The measure, without the tests that need data.
+
+    Example:
+        >>> round(float(dm.fragility_from_information(1.0, 26.0).dark_matter), 6)
+        25.0
     """
     require_64_bit()
     (baseline, labels), (full, full_labels) = _labelled(baseline, "baseline"), _labelled(full, "full")

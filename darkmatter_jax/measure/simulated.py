@@ -218,6 +218,9 @@ def simulated_fragility(
         paths: How many independent paths to pool. Memory does not grow with it.
         periods: The length of each path. It must be long beside the memory of the moments.
         valid: A traced condition. Lanes in which it fails get ``Status.INVALID_INPUT``.
+
+    Returns:
+        The measure, with its ``monte_carlo_error``.
     """
     require_64_bit()
     paths, periods = require_count("paths", paths, _FEWEST_PATHS), require_count("periods", periods, 2)

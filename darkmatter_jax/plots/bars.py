@@ -62,6 +62,9 @@ def fragility(result: Fragility, *, most: int | None = 10, ax: Axes | None = Non
         result: What ``dm.fragility`` returned.
         most: The most bars in each group, or None for all. The highest are kept, or the lowest for restrictions.
         ax: The axes to draw on. The default is a new figure, as tall as the bars need.
+
+    Returns:
+        The axes that were drawn on.
     """
     groups = _groups(one_fragility(result), None if most is None else require_count("most", most, 1))
     height = sum(_HEADING_ROWS + group.pitch * len(group.names) for group in groups)

@@ -143,6 +143,9 @@ def posteriors(
         worst_direction: For two parameters, whether to draw the direction in which the baseline's draws are widest
             relative to the full model's. It is estimated from their covariances.
         ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     if full is None and hasattr(baseline, "full"):
         baseline, full = baseline.baseline, baseline.full

@@ -48,6 +48,9 @@ def limit_law(draws: Any, law: Law, *, label: str | None = None, ax: Axes | None
         law: One law from ``dm.limits``.
         label: The name of the outcome, for the horizontal axis. The default is the law's.
         ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     require_concrete(draws, law)
     outcomes, law = _outcomes(draws), _single(law)

@@ -86,6 +86,9 @@ def ellipses(
         rows: The sample size. It is needed for a population's result, or one from information matrices.
         level: The joint coverage of each ellipse.
         ax: The axes to draw on. The default is a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     result = one_fragility(result)
     pair, rows, level = _pair(result, parameters), _rows(result, rows), float(require_level(level))

@@ -51,6 +51,13 @@ def tilt(g: Any) -> Tilt:
     Args:
         g: Moments of shape (..., n, k), or a frame or dict of columns. Leading axes are a batch, which is solved
             in chunks on every core; pass it whole in preference to ``vmap``.
+
+    Returns:
+        The multipliers η, the weights and the log-likelihood, with a leading axis for a batch.
+
+    Example:
+        >>> round(float(dm.tilt(np.array([[-1.0], [3.0]])).eta[0]), 4)  # weights of 3/4 and 1/4
+        -0.2747
     """
     matrices, names = as_matrix(g)
     *batch, rows, size = matrices.shape

@@ -12,6 +12,8 @@ import darkmatter_jax as dm
 from darkmatter_jax import reference
 from darkmatter_jax.bayes.diagnostics import diagnose
 
+pytestmark = pytest.mark.slow
+
 KEY, LEVELS, UNIT = jax.random.key(0), np.array([0.05, 0.5, 0.95]), {"m": (0, 1)}
 FLIPS = (np.arange(40) < 9) * 1.0
 
@@ -35,7 +37,6 @@ def test_binary_data_gives_the_beta_posterior_and_reports_it():
     assert "exact by quadrature" in str(result)
 
 
-@pytest.mark.slow
 def test_a_prior_that_cuts_the_posterior_off():
     draws, law = coin(log_prior=lambda p: jnp.log(p["m"] > 0.3)).draws["m"], stats.beta(10, 32)
     assert draws.min() > 0.3
@@ -121,14 +122,12 @@ def test_a_negligible_mode_and_a_mirror_image_are_left_out(loading, start):
     assert np.min(result.flat_ess) > 5000
 
 
-@pytest.mark.slow
 def test_one_parameter_keeps_the_sign_of_its_start():
     result = dm.posterior(lambda p, x: x - p**2, -1.0, FLIPS, key=KEY, lags=0)
     assert_law(result.draws["params"] ** 2, stats.beta(9.5, 32), 0.003)
     assert result.draws["params"].max() < 0
 
 
-@pytest.mark.slow
 def test_a_distant_mode_of_an_exact_likelihood_is_found():
     def cauchy(p, x):
         return -jnp.log1p(jnp.sum((x - p) ** 2, axis=1) / 0.01)

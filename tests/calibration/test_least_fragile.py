@@ -11,6 +11,8 @@ from scipy import stats
 import darkmatter_jax as dm
 from darkmatter_jax.models import Economy, RareDisaster, least_fragile
 
+pytestmark = pytest.mark.slow
+
 YEARS, XI, PREMIUM = 100, np.geomspace(3.01, 15, 2000), {"equity_premium": 0.06}
 
 

@@ -50,6 +50,7 @@ def test_automatic_bandwidths_match_r(kernel, rule, prewhiten, from_r_sandwich):
     assert_allclose(result.matrix, reference.hac(SERIES, kernel, rule, **options).matrix, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["andrews", "newey-west"])
 def test_bic_finds_each_form_of_filter_and_matches_the_reference(rng, rule):
     mixed = ar1(rng, (300, 3), 0.5)
@@ -80,6 +81,7 @@ def test_a_persistent_series_is_not_capped(rng):
     assert not result.capped
 
 
+@pytest.mark.slow
 def test_an_explosive_filter_is_capped_flagged_and_differentiable(rng):
     times = np.arange(100)[:, None]
     series = 1.05**times * np.cos(0.3 * times + np.array([0, 1])) + 0.1 * rng.normal(size=(100, 2))
@@ -94,6 +96,7 @@ def test_an_explosive_filter_is_capped_flagged_and_differentiable(rng):
     assert_allclose(jax.grad(entry)(0.0), central_difference(entry, 0.0), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_constant_and_repeated_columns_do_not_spoil_the_others(rng):
     series = ar1(rng, 2000, 0.9)
     alone = dm.long_run_covariance(series).matrix[0, 0]
@@ -160,6 +163,7 @@ def test_cluster_labels_can_be_traced(rng):
     assert_allclose(traced.matrix, reference.clustered(SERIES, groups).matrix, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_default_works_under_every_transformation(rng):
     batch = np.stack([ar1(rng, (300, 3), root) for root in (0.0, 0.6, 0.9)])
     spoiled = batch.copy()

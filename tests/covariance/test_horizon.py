@@ -36,6 +36,7 @@ def assert_matches_reference(found, samples):
         assert_allclose(df, expected.df, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_faint_slow_component_is_found_in_eighty_years_of_months(rng):
     samples = beside_noise(rng, growth(rng, (ROWS, SAMPLES)))
     found = each_sample(samples)

@@ -51,6 +51,7 @@ def test_annual_data_follow_a_changed_simulator_and_floor_the_variance():
     assert stats.ks_2samp(variances[:, 0], variances[:, -1]).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("economy", [LongRunRisk, TimeVaryingDisaster])
 def test_annual_data_have_no_added_noise(economy):
     quiet, loud = (economy(**{economy.added_noise: size}).simulate_annual(KEY, 5) for size in (0.1, 10))

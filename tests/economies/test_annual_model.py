@@ -14,6 +14,8 @@ from darkmatter_jax.economies.annual_statistics import LISTS
 from darkmatter_jax.models import Economy, LongRunRisk, compare, least_fragile, us_annual
 from darkmatter_jax.plots.ranking import ranking
 
+pytestmark = pytest.mark.slow
+
 
 class Levered(Economy):
     """Dividends are a power of consumption, the bill rate is constant, and only `sigma` times `scale` matters."""
@@ -72,7 +74,6 @@ def test_bad_options_are_refused():
         dm.models.RareDisaster().annual_model()
 
 
-@pytest.mark.slow
 def test_economies_are_ranked_on_a_list_of_one_s_own(tmp_path):
     own = (lambda d: {"growth": d["consumption_growth"].mean()}, lambda d: {"return": d["market_return"].mean()})
     found = compare({"mild": Levered(slope=1.0), "steep": Levered(slope=10.0)}, us_annual(), own)
@@ -98,7 +99,6 @@ class Product(Economy):
         return {"sum": self.params["a"] + self.params["b"]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shape", [lambda y: y, lambda y: jnp.maximum(y, -100)], ids=["smooth", "kinked"])
 def test_least_fragile_takes_a_simulated_model(shape):
     model = dm.SimulatedModel(
@@ -112,7 +112,6 @@ def test_least_fragile_takes_a_simulated_model(shape):
     assert abs(found.fragility.worst_case - 9) < 4 * found.fragility.monte_carlo_error
 
 
-@pytest.mark.slow
 def test_long_run_risk_on_annual_data_is_free_of_added_noise():
     economies = LongRunRisk(phi_r=1.0), LongRunRisk(phi_r=10.0)
     model = economies[0].annual_model()

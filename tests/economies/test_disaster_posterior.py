@@ -8,6 +8,8 @@ from scipy import special, stats
 
 import darkmatter_jax as dm
 
+pytestmark = pytest.mark.slow
+
 KEY, ECONOMY, YEARS = jax.random.key(0), dm.models.RareDisaster(), 60
 
 
@@ -61,7 +63,6 @@ def two_small_disasters():
     return data
 
 
-@pytest.mark.slow
 def test_the_default_prior_does_not_bind_and_further_years_have_the_gamma_information(two_small_disasters):
     baseline = dm.models.disaster_posteriors(ECONOMY, two_small_disasters, key=KEY).baseline
     law = stats.gamma(2, scale=23)
@@ -79,7 +80,6 @@ def test_the_default_prior_does_not_bind_and_further_years_have_the_gamma_inform
     assert_allclose(found.value, exact, atol=0.12)
 
 
-@pytest.mark.slow
 def test_the_effective_sample_of_a_long_history_is_near_its_limit():
     result = dm.models.disaster_effective_sample(ECONOMY, ECONOMY.simulate(KEY, 8000), key=KEY)
     assert_allclose(result.fragility.worst_case, ECONOMY.fragility().worst_case, rtol=0.35)

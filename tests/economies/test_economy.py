@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 import darkmatter_jax as dm
 from darkmatter_jax.models import Economy, RareDisaster
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"paths": 16, "periods": 2000}
 SLOPE = 2.0
 
@@ -55,7 +57,6 @@ class LongRun(Signals):
         return data | {"x": 0.956 * self.params["theta"] + 0.044 * data["x"] + noise}
 
 
-@pytest.mark.slow
 def test_a_slow_component_leaves_no_bias_beyond_the_stated_error():
     def measure(key, point):
         return LongRun(**point).fragility(key=key, periods=8192)

@@ -13,6 +13,8 @@ from darkmatter_jax.models import Habit, LongRunRisk
 from darkmatter_jax.reference import solvers as reference
 from darkmatter_jax.solvers import Markov, price_ratio
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 CONSUMPTION_CLAIM = {"sigma_d": 0.015, "correlation": 1.0}
 
@@ -37,7 +39,6 @@ def test_habit_matches_wachter_s_finest_grid_from_the_first_year():
     assert_allclose([ratio[:, 0].mean(), ratio[:, 0].std()], [ratio[:, -1].mean(), ratio[:, -1].std()], atol=0.01)
 
 
-@pytest.mark.slow
 def test_a_grid_that_holds_every_visited_state_can_still_be_too_narrow():
     p = Habit(**CONSUMPTION_CLAIM).params
     wide = dynamics.chain(p)
@@ -75,21 +76,18 @@ def test_bad_calibrations_are_refused(build, message):
         build()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("changes", "claim"), [({"delta": 1.01}, "consumption"), ({"mu_d": 0.05}, "dividend")])
 def test_the_claim_with_no_price_is_named(changes, claim):
     with pytest.raises(ValueError, match=f"'{claim}_growth' has no finite price"):
         LongRunRisk(solution="global", **changes)
 
 
-@pytest.mark.slow
 def test_too_few_nodes_are_raised_once_and_then_refused():
     assert Habit(nodes=22).equilibrium.log_ratio.grid.shape == (33,)
     with pytest.raises(ValueError, match="`nodes`"):
         Habit(nodes=10)
 
 
-@pytest.mark.slow
 def test_a_failed_lane_is_named_and_blank():
     def study(key, point):
         economy = Habit(**point)
@@ -105,7 +103,6 @@ def test_a_failed_lane_is_named_and_blank():
         assert np.isnan(values.reshape(4, -1)).all(axis=1).tolist() == [False, True, True, True]
 
 
-@pytest.mark.slow
 def test_the_derivative_in_an_economy_goes_to_its_parameters():
     slopes = jax.jit(jax.grad(lambda economy: economy.prices().log_price_dividend))(Habit()).params
     for name in ("gamma", "phi", "correlation"):
@@ -113,7 +110,6 @@ def test_the_derivative_in_an_economy_goes_to_its_parameters():
         assert_allclose(slopes[name], (up - down) / 2e-4, rtol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("build", [Habit, lambda: LongRunRisk.bansal_kiku_yaron(solution="global")])
 def test_moments_and_euler_equations_hold_in_simulation(build):
     economy = build()

@@ -51,6 +51,7 @@ def test_unit_preferences_are_ordinary_points_and_bad_lanes_are_blank():
     assert np.isnan(values[1]).all()
 
 
+@pytest.mark.slow
 def test_quadrature_agrees_with_an_independent_simulation(rng):
     economy = LongRunRisk.bansal_kiku_yaron()
     result = economy.fragility()
@@ -83,6 +84,7 @@ def test_the_simulator_obeys_the_moments_and_the_return_identity():
     assert_allclose(data["market_return"][1:], linearised - ratio[:-1] + data["dividend_growth"][1:], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_annual_moments_match_beeler_and_campbell_and_stand_beside_data(rng):
     frame = pd.DataFrame({"consumption_growth": rng.normal(size=80), "note": "text"})
     moments = LongRunRisk().annual_moments(KEY, frame, years=1000, samples=50)

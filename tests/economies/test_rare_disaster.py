@@ -44,6 +44,7 @@ def test_the_euler_equation_holds_exactly():
     assert abs((1 - p) * normal + p * integrate.quad(disaster, v0, np.inf)[0]) < 1e-10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("free", [("p", "xi"), ("xi", "sigma", "tau"), tuple(set(EVERYTHING) - {"gamma"})])
 def test_simulation_agrees_for_any_free_parameters(free):
     economy = RareDisaster(free=free)
@@ -59,6 +60,7 @@ def test_unknown_risk_aversion_absorbs_the_only_price():
     assert_allclose(RareDisaster(free=("p", "xi", "gamma")).fragility().eigenvalues, 1)
 
 
+@pytest.mark.slow
 def test_calibrations_can_be_transformed():
     result = jax.jit(jax.vmap(lambda xi: RareDisaster(xi=xi).fragility()))(jnp.array([4.649, 2.5]))
     assert_allclose(result.worst_case, [73.677129138, np.nan])

@@ -8,6 +8,8 @@ import darkmatter_jax as dm
 from darkmatter_jax.models import TimeVaryingDisaster
 from darkmatter_jax.reference import economies as reference
 
+pytestmark = pytest.mark.slow
+
 YEARS = 200_000
 
 

@@ -1,6 +1,7 @@
 """The options that the manual gives for other packages' GMM reproduce them."""
 
 import numpy as np
+import pytest
 from helpers import assert_fit, euler, euler_data
 from linearmodels.asset_pricing import LinearFactorModelGMM
 from linearmodels.datasets import french
@@ -14,6 +15,7 @@ def moments(p, x):
     return (x - p[0]) * (1 + p[1] * x[:, ::-1]) - p[1]
 
 
+@pytest.mark.slow
 def test_two_step_gmm_matches_r():
     fit = dm.gmm(euler, [0.99, 1.0], euler_data(), "two-step", dm.HAC(prewhiten=True, column_weights=[1] * 3))
     assert_allclose(fit.j_test.statistic, 10.545856, rtol=1e-5)

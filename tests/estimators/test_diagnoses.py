@@ -24,6 +24,7 @@ def with_restriction(extra):
     return dm.Model(baseline, lambda p, d: prices(p, d) | {"extra": extra(p, d)}, nuisance="psi")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -72,6 +73,7 @@ def test_faults_in_a_moment_function(restrictions, message):
         dm.fragility(dm.Model(baseline, restrictions), AT_ZERO, DATA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("feature", "message"),
     [

@@ -9,6 +9,8 @@ from statsmodels.tsa.api import VAR
 import darkmatter_jax as dm
 from darkmatter_jax import reference
 
+pytestmark = pytest.mark.slow
+
 EULER = euler_data()
 
 

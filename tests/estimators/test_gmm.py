@@ -15,6 +15,8 @@ from scipy import stats
 import darkmatter_jax as dm
 from darkmatter_jax import reference
 
+pytestmark = pytest.mark.slow
+
 EULER, ROBUST, X = euler_data(), dm.Robust(), np.arange(1.0, 6.0)
 WAGES = mroz.load().dropna(subset="lwage").assign(const=1.0)
 REGRESSORS, INSTRUMENTS = ["const", "exper", "educ"], ["const", "exper", "motheduc", "fatheduc", "huseduc"]

@@ -12,6 +12,8 @@ from scipy import optimize, stats
 import darkmatter_jax as dm
 from darkmatter_jax.estimators import iterated
 
+pytestmark = pytest.mark.slow
+
 ROBUST = dm.Robust()
 
 
@@ -20,7 +22,6 @@ def samples(draw, keep, count=12):
     return np.array([y for y in drawn if keep(y)][:count], float)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("curve", "x", "truth", "start", "noise"),
     [
@@ -49,7 +50,6 @@ def test_a_curved_valley_is_followed_to_the_least_squares_fit(curve, x, truth, s
     assert_allclose(fit.params["b"], right.x, rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_short_rate_model_from_every_start():
     rates = sm.datasets.macrodata.load_pandas().data["tbilrate"].to_numpy() / 100
     level = rates[:-1]
@@ -67,7 +67,7 @@ def test_a_short_rate_model_from_every_start():
             assert_allclose(dm.gmm(moments, [0, 0, scale, power], change, covariance=ROBUST).params[3], right, 1e-6)
 
 
-@pytest.mark.parametrize("rows", [2001, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rows", [2001, 2000])
 def test_a_laplace_location_is_the_median_with_its_standard_error(rows, rng):
     for unit in (1e-4, 1, 1e4):
         y = unit * (3 + rng.laplace(size=rows))
@@ -76,7 +76,6 @@ def test_a_laplace_location_is_the_median_with_its_standard_error(rows, rng):
         assert_allclose(fit.se, unit / np.sqrt(rows), rtol=0.25)
 
 
-@pytest.mark.slow
 def test_least_absolute_deviations_solve_their_linear_programme(rng):
     x = np.column_stack([np.ones(2000), 50 + rng.normal(size=2000), rng.exponential(size=2000)])
     y = x @ [1, 2, 3] + 40 * rng.normal(size=2000)
@@ -86,13 +85,11 @@ def test_least_absolute_deviations_solve_their_linear_programme(rng):
     assert_allclose(fit.se, 40 * np.sqrt(np.pi / 2 * np.diag(np.linalg.inv(x.T @ x))), rtol=0.3)
 
 
-@pytest.mark.slow
 def test_an_estimate_at_a_kink_has_no_derivative():
     slopes = jax.grad(lambda y: dm.mle(lambda m, y: -jnp.abs(y - m) - m**2 / 100, 0.0, y).params)(np.arange(21.0) / 10)
     assert np.isnan(slopes).any()
 
 
-@pytest.mark.slow
 def test_thin_tails_send_the_degrees_of_freedom_to_infinity():
     for y in samples(lambda rng: rng.normal(size=250), lambda y: stats.kurtosis(y) < -0.1):
         with pytest.raises(dm.EstimationError, match=r"of 'params\[2\]' runs off"):
@@ -112,7 +109,6 @@ def test_a_negative_binomial_without_overdispersion_is_the_poisson_on_its_bound(
         assert_allclose(fit.log_likelihood, stats.poisson.logpmf(y, y.mean()).sum(), atol=0.01)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["mle", "gmm", "gel"])
 def test_a_separated_logit_with_one_coefficient_runs_away(estimator):
     def density(b, x):
@@ -124,14 +120,12 @@ def test_a_separated_logit_with_one_coefficient_runs_away(estimator):
             getattr(dm, estimator)(function, 0.0, x)
 
 
-@pytest.mark.slow
 def test_a_quadratic_trend_in_calendar_years_is_told_to_centre(rng):
     x = (2000 + np.arange(40)[:, None] / 4) ** np.arange(3)
     with pytest.raises(dm.EstimationError, match="centre it"):
         dm.gmm(lambda b, y: x * (y - x @ b)[:, None], np.zeros(3), rng.normal(size=40), covariance=ROBUST)
 
 
-@pytest.mark.slow
 def test_a_restriction_on_parameters_alone_is_to_be_substituted(rng):
     def moments(p, x):
         return {"x": x[:, 0] - p["a"], "y": x[:, 1] - p["b"], "sum": p["a"] + p["b"] - 1 + 0 * x[:, 0]}
@@ -140,7 +134,6 @@ def test_a_restriction_on_parameters_alone_is_to_be_substituted(rng):
         dm.gmm(moments, {"a": 0.0, "b": 0.0}, rng.normal(size=(50, 2)), covariance=ROBUST)
 
 
-@pytest.mark.slow
 def test_rounds_that_never_settle_name_the_two_step_method(rng, monkeypatch):
     monkeypatch.setattr(iterated, "_MOST_ROUNDS", 3)
 

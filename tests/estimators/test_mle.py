@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 import darkmatter_jax as dm
 from darkmatter_jax import reference
 
+pytestmark = pytest.mark.slow
+
 SPECTOR = sm.datasets.spector.load_pandas()
 GRADES = {"y": SPECTOR.endog.to_numpy(), "x": sm.add_constant(SPECTOR.exog).to_numpy()}
 X = np.random.default_rng(0).normal(size=100)

@@ -11,6 +11,8 @@ from scipy import special, stats
 import darkmatter_jax as dm
 from darkmatter_jax import reference
 
+pytestmark = pytest.mark.slow
+
 KEY, CELLS = jax.random.key(0), [1, 1, 28, 10]
 
 
@@ -63,13 +65,11 @@ def test_a_feature_must_be_a_scalar_that_varies(skewed, feature, words):
         dm.mutual_information(skewed, 10, key=KEY, feature=feature)
 
 
-@pytest.mark.slow
 def test_a_feature_that_oscillates_is_refused(skewed):
     with pytest.raises(ValueError, match="oscillates"):
         dm.kl_divergence(full=skewed, baseline=skewed, feature=lambda p: jnp.sin(60 * p[2]) + 15 * p[2])
 
 
-@pytest.mark.slow
 def test_divergence_of_a_feature_with_a_turning_point():
     def normal(mean, sd):
         data = np.tile([*mean, sd], (4, 1))
@@ -89,7 +89,6 @@ def test_divergence_of_a_feature_with_a_turning_point():
         assert abs(result.value - exact) < 3 * result.se + 0.02 < 0.9
 
 
-@pytest.mark.slow
 def test_steps_and_several_modes_are_refused():
     x = noise()["x"]
     median = dm.posterior(lambda p, x: (x < p) - 0.5, 0.0, x, key=KEY, lags=0, bounds=[(-1, 1)])
@@ -161,7 +160,6 @@ NUISANCE = dm.Model(
 )
 
 
-@pytest.mark.slow
 def test_a_nuisance_parameter_is_integrated_out_inside_a_sweep():
     def run(key, point):
         data = jax.random.normal(key, (300, 3)) + point["shift"] * np.array([0, 0, 1])

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 import darkmatter_jax as dm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("moments", "roots"), [(4, (0.0, 0.7)), pytest.param(25, (0.0,), marks=pytest.mark.slow)])
 def test_coverage_where_the_answer_is_known(rng, moments, roots):
     loading = 3 / np.sqrt(moments - 2)
@@ -19,6 +20,7 @@ def test_coverage_where_the_answer_is_known(rng, moments, roots):
         assert np.median(high / low) < 8
 
 
+@pytest.mark.slow
 def test_a_large_sample_gives_the_normal_approximation():
     # ln λ̂ has the variance of the log ratio of two independent sample variances, 4/n, once the slope is large.
     result = dm.fragility_interval(two_signals(1e3), AT_ZERO, noise(5000), dm.Robust(), estimated=False, level=0.9)

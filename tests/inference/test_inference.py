@@ -8,6 +8,8 @@ from scipy import stats
 
 import darkmatter_jax as dm
 
+pytestmark = pytest.mark.slow
+
 EULER, ROBUST = euler_data(), dm.Robust()
 
 

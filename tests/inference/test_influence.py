@@ -10,6 +10,8 @@ from scipy import stats
 
 import darkmatter_jax as dm
 
+pytestmark = pytest.mark.slow
+
 ROBUST = dm.Robust()
 
 
@@ -31,15 +33,11 @@ def mean_and_square(p, x):
     [
         lambda x: dm.gmm(mean_and_square, {"m": 0.0}, x, covariance=ROBUST),
         *(
-            pytest.param(
-                lambda x, method=method: dm.gmm(mean_and_square, {"m": 0.0}, x, method, ROBUST), marks=pytest.mark.slow
-            )
+            lambda x, method=method: dm.gmm(mean_and_square, {"m": 0.0}, x, method, ROBUST)
             for method in ("one-step", "two-step", "cue")
         ),
         *(
-            pytest.param(
-                lambda x, family=family: dm.gel(mean_and_square, {"m": 0.0}, x, family, 0), marks=pytest.mark.slow
-            )
+            lambda x, family=family: dm.gel(mean_and_square, {"m": 0.0}, x, family, 0)
             for family in ("et", "el", "etel")
         ),
     ],
@@ -53,7 +51,6 @@ def test_a_row_s_effect_is_what_dropping_it_changes(estimate):
     assert_allclose(fit.se["m"], np.linalg.norm(effects), rtol=0.01)
 
 
-@pytest.mark.slow
 def test_the_dark_matter_s_influences_are_dated():
     model = dm.Model(two_signals().baseline, lambda p, d: {"y": d["y"] - jax.numpy.expm1(3 * p["theta"])})
     frame = pd.DataFrame(noise(2000), pd.period_range("1850", periods=2000, freq="M"))

@@ -132,6 +132,7 @@ def test_dates_out_of_order_are_refused(data):
         worst_case(data)
 
 
+@pytest.mark.slow
 def test_results_take_the_structure_and_order_of_the_parameters(rng):
     data = rng.normal(size=(100, 5))
     flat = dm.Model(lambda p, d: d[:, :3] - p[np.array([0, 1, 3])], lambda p, d: d[:, 3:] - p.sum(), fixed=2)

@@ -16,6 +16,7 @@ KEY = jax.random.key(0)
 LEVELS = np.array([1e-12, 1e-4, 0.05, 0.4, 0.6, 0.95, 1 - 1e-9])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terms", [1, 2, 7, 300])
 def test_equal_weights_give_the_chi_squared_law(terms):
     law, exact = dm.limits.Law(jnp.zeros(()), jnp.full(terms, 3.0), "test"), stats.chi2(terms, scale=3)
@@ -80,6 +81,7 @@ def test_draws_follow_the_law():
     )
 
 
+@pytest.mark.slow
 def test_draws_keep_their_tail_beyond_one_in_a_billion(rng):
     # The words with the smallest uniforms are all that can reach the tail, so its probability can be summed.
     uniforms, angles = np.arange(2**15, dtype=np.uint64), np.arange(2**17, 2**24, 2**18, dtype=np.uint64)
@@ -107,6 +109,7 @@ def test_a_batch_of_laws_broadcasts():
     assert_allclose(jax.vmap(dm.limits.log_sample_ratio)(rho).quantile(levels), expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "read", [lambda law: law.cdf(12.0), lambda law: law.quantile(0.9), lambda law: law.sample(KEY, 10).mean()]
 )

@@ -59,6 +59,7 @@ def test_matches_forty_digit_algebra_on_us_data():
     assert_allclose(result.by_restriction["slope"], 1.02662368014068, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_every_quantity_matches_the_reference():
     result, expected = dm.fragility(MODEL, PARAMS, US), in_reference()
     assert result.names == ("mu", "rho", "sigma")
@@ -74,6 +75,7 @@ def test_every_quantity_matches_the_reference():
     assert_allclose(result.power_bound(kappa), reference.power_bound(expected.eigenvalues[0], kappa, 2), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_features():
     whole = dm.fragility(MODEL, PARAMS, US)
     pair = dm.fragility(MODEL, PARAMS, US, feature=lambda p: {"a": p["sigma"] / (1 - p["rho"]), "b": p["mu"]})
@@ -93,6 +95,7 @@ def test_the_power_bound_is_attained():
     assert_allclose(result.power_bound(4.0, level=0.1), stats.ncx2(1, 16 / 10).sf(stats.chi2(1).isf(0.1)), rtol=1e-9)
 
 
+@pytest.mark.slow
 @given(SEEDS)
 def test_units_order_and_parametrisation_change_nothing(seed):
     rng, loadings, data = random_problem(seed)
@@ -130,6 +133,7 @@ def test_the_s_test_is_hotelling_s():
     assert_allclose(test.pvalue, stats.f(2, 118).sf(statistic * 118 / (119 * 2)), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_information_and_the_measure_from_two_matrices():
     expected, robust = dm.fragility(MODEL, PARAMS, US, dm.Robust()), dm.Robust()
     baseline = dm.information(growth, {name: PARAMS[name] for name in ("sigma", "mu", "rho")}, US, robust)
@@ -162,6 +166,7 @@ def test_bad_information_matrices_are_refused(baseline, full, message):
         dm.fragility_from_information(baseline, full)
 
 
+@pytest.mark.slow
 def test_gradients_through_the_default_covariance():
     @jax.jit
     def summary(gamma):
@@ -191,6 +196,7 @@ def test_failed_lanes_are_flagged_and_alone():
     assert "REDUNDANT_MOMENTS" in str(jax.tree.map(lambda leaf: leaf[2], result))
 
 
+@pytest.mark.slow
 def test_two_large_batches_in_one_program_do_not_deadlock():
     assert "True" in run_python("""
 import darkmatter_jax as dm, jax

@@ -54,6 +54,7 @@ def by_bisection(theta):
     return jax.lax.fori_loop(0, 60, halve, jnp.array([-10.0, 10.0]))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("price", "is_smoothed"),
     [

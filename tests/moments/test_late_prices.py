@@ -21,6 +21,7 @@ def without_early_prices(rows, early, loading=0.0):
     return data | {"y": np.where(np.arange(rows) < early, np.nan, data["y"] + loading * data["x"])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loading", [0.0, -3.0])
 def test_prices_in_a_share_of_the_rows_give_that_share_of_the_dark_matter(loading):
     data = without_early_prices(40_000, 30_000, loading)

@@ -31,6 +31,7 @@ def test_a_value_that_a_model_fixes_counts_everywhere(number):
     )
 
 
+@pytest.mark.slow
 def test_a_fit_brings_what_it_fixed_and_its_covariance():
     fit = dm.gmm(dm.Model(*PARTS), START, DATA, covariance=ROBUST, fixed={"slope": 5})
     expected = dm.fragility(dm.Model(*PARTS, fixed="slope"), fit.params, DATA, ROBUST)

@@ -10,6 +10,8 @@ from scipy import optimize, stats
 
 import darkmatter_jax as dm
 
+pytestmark = pytest.mark.slow
+
 ROWS = 100
 SAMPLES = 2048
 TARGETS = dm.Targets({"x": 0.3, "y": 2.9}, rows=ROWS)
@@ -104,7 +106,6 @@ def test_the_table_has_the_normal_law_of_a_mean():
     assert "data" not in str(dm.statistics_table(of_means(), START, rows=ROWS)).splitlines()[2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("method", "weight"), [("iterated", 0.25), ("two-step", 0.25), ("one-step", 1.0)])
 def test_each_method_reaches_its_own_minimum(method, weight):
     targets = dm.Targets({"y": 2.9, "x": 0.3}, ROWS, cov=np.diag([0.04, 0.01]))
@@ -114,7 +115,6 @@ def test_each_method_reaches_its_own_minimum(method, weight):
     assert_allclose(fit.distance, np.hypot(0.3 - least, 2.9 - 2 * np.exp(least)), atol=0.01)
 
 
-@pytest.mark.slow
 def test_a_bound_holds_and_many_starts_agree():
     fit = dm.gmm(of_means(), START, TARGETS, bounds={"theta": (None, 0.2)})
     assert fit.params["theta"] == 0.2
@@ -123,7 +123,6 @@ def test_a_bound_holds_and_many_starts_agree():
     assert minima.counts == [3]
 
 
-@pytest.mark.slow
 def test_a_fit_through_discrete_draws():
     fit = dm.gmm(of_means(events), {"p": 0.4}, dm.Targets({"x": 0.12, "y": 3.0}, ROWS))
     assert_allclose(fit.params["p"], 0.1 + 0.02 / 82, atol=3e-4)
@@ -131,7 +130,6 @@ def test_a_fit_through_discrete_draws():
     assert_allclose([alone.params["p"], alone.se["p"]], [0.12, (0.12 * 0.88 / ROWS) ** 0.5], rtol=0.06)
 
 
-@pytest.mark.slow
 def test_the_tests_and_the_confidence_set():
     fit = dm.gmm(of_means(), START, TARGETS)
     assert_allclose(dm.c_test(of_means(), START, TARGETS).statistic, fit.j_test.statistic, rtol=1e-6)
@@ -142,7 +140,6 @@ def test_the_tests_and_the_confidence_set():
     assert_allclose(found.statistics, ROWS * ((0.3 - grid) ** 2 + (2.9 - 2 * np.exp(grid)) ** 2), rtol=0.15, atol=0.1)
 
 
-@pytest.mark.slow
 def test_the_interval_follows_the_error_in_the_estimate():
     model = of_means(samples=2**15)
     fit = dm.gmm(model, START, TARGETS)
@@ -151,7 +148,6 @@ def test_the_interval_follows_the_error_in_the_estimate():
     assert_allclose([interval.low, interval.high], ends, rtol=0.04)
 
 
-@pytest.mark.slow
 def test_gradients_of_the_measure_and_of_a_fit():
     smooth = jax.grad(lambda p: dm.fragility(of_means(), p, TARGETS).worst_case)(START)
     assert_allclose([smooth["theta"], smooth["c"]], [8, 4], rtol=0.12)
@@ -167,7 +163,6 @@ def test_gradients_of_the_measure_and_of_a_fit():
     assert_allclose(jax.grad(estimate, (0, 1))(4.0, 2.0), differences, rtol=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("simulate", "params"), [(curved, START), (events, {"p": 0.1})])
 def test_jit_and_sweep_agree_with_direct_calls(simulate, params):
     model = of_means(simulate, samples=300)
@@ -183,7 +178,6 @@ def test_jit_and_sweep_agree_with_direct_calls(simulate, params):
     assert np.isfinite(values).all()
 
 
-@pytest.mark.slow
 def test_standard_errors_include_the_noise_of_few_samples():
     targets = dm.Targets({"x": 0.0, "y": 2.0}, ROWS, cov=np.eye(2) / ROWS)
 
@@ -195,7 +189,6 @@ def test_standard_errors_include_the_noise_of_few_samples():
     assert_allclose(variances.mean(), 1.25 / (5 * ROWS), rtol=0.06)
 
 
-@pytest.mark.slow
 def test_a_baseline_that_is_only_noise_is_called_so():
     def unrelated(key, p, n):
         shocks = jax.random.normal(key, (2, n))
@@ -205,7 +198,6 @@ def test_a_baseline_that_is_only_noise_is_called_so():
     assert "NOISE" not in str(dm.fragility(of_means(), START, TARGETS))
 
 
-@pytest.mark.slow
 def test_failures_name_their_cause():
     def rooted(key, p, n):
         return curved(key, p | {"theta": jnp.sqrt(p["theta"])}, n)
@@ -225,7 +217,6 @@ def test_failures_name_their_cause():
     assert failed.status == dm.Status.NOT_FINITE
 
 
-@pytest.mark.slow
 def test_the_rare_disaster_economy_has_its_population_figure():
     economy = dm.models.RareDisaster()
     known = economy.params

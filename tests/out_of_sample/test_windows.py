@@ -40,6 +40,7 @@ def slices(values, size, step, expanding):
     return [values[0 if expanding else stop - size : stop] for stop in range(size, len(values) + 1, step)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expanding", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_window_that_fails_is_marked_and_its_rows_reach_no_other(expanding):
     frame = pd.DataFrame({"x": np.where(np.arange(60) == 45, -1, X), "note": "text"}, QUARTERS)

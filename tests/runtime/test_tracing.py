@@ -33,6 +33,7 @@ def through_a_root(x, slope):
     return jax.lax.custom_root(lambda y: y - slope * x, 0.0, lambda f, y: y - f(y), lambda line, y: y / line(1.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scale",
     [
@@ -71,6 +72,7 @@ def test_a_changed_feature_is_seen(rng):
         assert_allclose(dm.fragility(model, [0, 0], data, dm.Robust(), lambda p: weights @ p).total, expected[index])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -135,6 +137,7 @@ def in_a_linear_solve(step):
     return lambda x: jax.lax.custom_linear_solve(product, x, solve, symmetric=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [

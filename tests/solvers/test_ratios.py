@@ -37,6 +37,7 @@ def strips(rhos, states, log_delta=LOG_DELTA):
     return jax.nn.logsumexp(levels + (1 - GAMMA) * jnp.asarray(states) @ sums[:, 1:], axis=-1)
 
 
+@pytest.mark.slow
 def test_a_claim_is_the_sum_of_its_strips_and_compiles_once(no_compilation, monkeypatch):
     claim = power_claim(growth_chain())
     assert_allclose(np.log(claim({"x0": X})), strips([0.8], X[:, None]), atol=1e-8)

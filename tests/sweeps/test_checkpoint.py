@@ -109,6 +109,7 @@ def test_two_writers_leave_one_sound_checkpoint(tmp_path):
     assert_array_equal(dm.load_sweep(tmp_path).values["x"], first)
 
 
+@pytest.mark.slow
 def test_another_process_resumes_a_study_of_fits_and_it_loads_without_its_function(tmp_path, computed):
     source = 'lambda key, p: dm.gmm(location, {"m": 0.0}, jax.random.normal(key, (30, 2)), "one-step", dm.Robust())'
     run_python(f"""

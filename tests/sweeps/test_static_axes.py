@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import darkmatter_jax as dm
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 GRID = {"n": [3, 5], "shift": [0, 10, 20], "statistic": ["mean", "max"]}
 

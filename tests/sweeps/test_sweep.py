@@ -114,6 +114,7 @@ def test_a_changed_value_is_seen_without_compiling(no_compilation):
         assert run(shifted, replications=999).values[0, 0, 0] == 6
 
 
+@pytest.mark.slow
 def test_the_summary_of_a_monte_carlo_study():
     def study(key, point):
         x = point["m"] + jnp.sqrt(point["variance"]) * jax.random.normal(key, (100, 2))
@@ -136,6 +137,7 @@ def test_the_summary_of_a_monte_carlo_study():
         result.summary({"mu": 0})
 
 
+@pytest.mark.slow
 def test_other_result_objects():
     def everything(key, point):
         return dm.models.RareDisaster(xi=point["xi"]).fragility(), dm.tilt(jax.random.normal(key, (9, 1)))
@@ -203,6 +205,7 @@ def test_a_failed_run_counts_once_and_enters_no_mean():
     assert rows.loc[("tilt.log_likelihood", "mean"), "count"] == solved.sum()
 
 
+@pytest.mark.slow
 def test_estimates_on_a_bound_are_accounted_for():
     def study(key, point):
         return dm.gmm(location, {"m": 1.0}, jax.random.normal(key, (50,)), covariance=dm.Robust(), bounds={"m": (0, 9)})

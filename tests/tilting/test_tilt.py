@@ -67,6 +67,7 @@ def test_infeasibility_outranks_redundancy():
     assert dm.tilt(np.column_stack([np.full(30, -0.04), np.zeros(30)])).status == dm.Status.INFEASIBLE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 30, 2), (37, 30, 2), (1003, 100, 3), (5, 20_000, 3), (0, 30, 2)])
 def test_a_batch_equals_a_loop_however_it_is_divided(rng, shape):
     g = shifted_normals(rng, *shape)
@@ -81,6 +82,7 @@ def test_batches_keep_their_axes(rng):
     assert_allclose(dm.tilt(g).eta, jax.vmap(jax.vmap(dm.tilt))(g).eta, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_derivatives_to_fourth_order():
     def solved(mean):
         result = dm.tilt(jnp.array([[-1.0], [1.0]]) - mean)
