@@ -241,7 +241,7 @@ class Economy(eqx.Module):
 
         Example:
             >>> economy = Habit()  # doctest: +SKIP
-            >>> print(dm.fragility(economy.annual_model(), economy.params, us_annual()))  # doctest: +SKIP
+            >>> print(dm.fragility(economy.annual_model(), economy.params, dm.models.us_annual()))  # doctest: +SKIP
         """
         return annual_model(self, statistics, require_count("years", years, 20), samples, key)
 

@@ -102,7 +102,8 @@ def compare(
         A table of each economy's dark matter, the parameters that carry it, and whether the data reject it.
 
     Example:
-        >>> print(compare({"habit": Habit(), "long-run risk": LongRunRisk()}, us_annual()))  # doctest: +SKIP
+        >>> economies = {"habit": dm.models.Habit(), "long-run risk": dm.models.LongRunRisk()}  # doctest: +SKIP
+        >>> print(dm.models.compare(economies, dm.models.us_annual()))  # doctest: +SKIP
     """
     if not (isinstance(economies, Mapping) and economies and all(isinstance(e, Economy) for e in economies.values())):
         raise TypeError('`economies` must be a dict from labels to economies, such as {"habit": dm.models.Habit()}.')

@@ -47,7 +47,7 @@ def _fit_where(ended: Walk, problem: Problem[SimulatedTangent], fit_on: FitOn) -
         fit,
         status=jnp.where(arrived, fit.status, ended.status),
         last_values=jnp.where(arrived, fit.last_values, ended.tangent.moments.values),
-        evaluations=ended.count,
+        evaluations=ended.simulations,
         note=fit.note.partition("Standard errors")[0] + errors,
     )
 
@@ -79,7 +79,7 @@ def _explain(fit: Fit, ended: Walk, sample: Sample) -> Exception:
     reached = zip(fit.names, np.asarray(ended.tangent.anchor).tolist(), strict=True)
     where = ", ".join(f"{name} = {value:.6g}" for name, value in reached)
     return EstimationError(
-        f"The fit did not converge in {int(ended.count)} simulations: the statistics still pull the parameters by "
+        f"The fit did not converge in {int(ended.simulations)} simulations: the statistics still pull the estimates by "
         f"{float(ended.distance):.2g} standard errors. The best fit may lie on the edge of the valid parameters or at "
         "infinity, so give `bounds`, or name weakly identified parameters in `fixed`. If the simulator has discrete "
         f"draws, raise `samples`. The search ended at {where}.",

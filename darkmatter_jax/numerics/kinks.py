@@ -94,9 +94,11 @@ def curvature_of_kinks(
     def add_direction(state: tuple[ParameterMask, ParameterMatrix]) -> tuple[ParameterMask, ParameterMatrix]:
         left, changes = state
         index = jnp.argmax(left)
+        # A finished lane runs this too, and a user's solver may never return from the wild points tried here.
+        direction = left[index] * white[index]
 
         def change(log_width: Scalar) -> Point:
-            ends = point + jnp.array([[1], [-1]]) * jnp.exp(log_width) * white[index]
+            ends = point + jnp.array([[1], [-1]]) * jnp.exp(log_width) * direction
             return jnp.array([0.5, -0.5]) @ lax.map(gradient, ends)
 
         # A NaN, beyond the edge of the density's domain, counts as too wide.

@@ -9,7 +9,7 @@ import darkmatter_jax as dm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("moments", "roots"), [(4, (0.0, 0.7)), pytest.param(25, (0.0,), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("moments", "roots"), [(4, (0.0, 0.7)), (25, (0.0,))])
 def test_coverage_where_the_answer_is_known(rng, moments, roots):
     loading = 3 / np.sqrt(moments - 2)
     model = dm.Model(lambda p, d: d[:, :2] - p, lambda p, d: d[:, 2:] - loading * p[0])
@@ -37,16 +37,17 @@ def test_the_error_in_the_estimate_widens_the_interval_as_the_delta_method_says(
     result = dm.fragility_interval(model, fit, data)
     share = 1 - 1 / result.estimate
     error = np.sqrt(4 * share / 20_000 + (40 * share * fit.se["theta"]) ** 2)
-    assert_allclose(np.log(result.high / result.low), 2 * 1.96 * error, rtol=0.1)  # the width's own error is 4%
+    # The upper side is 15% longer, and the width's own error is 4%.
+    assert_allclose(np.log(result.high / result.low), 2.15 * 1.96 * error, rtol=0.1)
 
 
 @pytest.mark.slow
 def test_copies_of_a_row_in_one_cluster_add_nothing():
     data = noise(400)
     repeated = {name: np.tile(column, 5) for name, column in data.items()}
-    plain = dm.fragility_interval(two_signals(), AT_ZERO, data, dm.Robust())
+    plain = dm.fragility_interval(two_signals(), AT_ZERO, data, dm.Clustered(np.arange(400)))
     clustered = dm.fragility_interval(two_signals(), AT_ZERO, repeated, dm.Clustered(np.arange(2000) % 400))
-    assert_allclose([clustered.low, clustered.high], [plain.low, plain.high], rtol=0.02)
+    assert_allclose([clustered.low, clustered.high], [plain.low, plain.high], rtol=1e-6)
 
 
 @pytest.mark.slow

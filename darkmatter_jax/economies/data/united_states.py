@@ -27,7 +27,7 @@ def us_annual() -> dict[str, np.ndarray]:
         price over the year's dividends.
 
     Example:
-        >>> len(us_annual()["market_return"])
+        >>> len(dm.models.us_annual()["market_return"])
         89
     """
     raw = _read("us_annual.csv")
