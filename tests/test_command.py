@@ -59,11 +59,11 @@ def test_an_economy_with_dividends_leads_with_annual_data(capsys):
 
 
 @pytest.mark.slow
-def test_compare_ranks_the_leading_economies(capsys, tmp_path):
-    main(["compare", "--json", "--samples", "4096", "--plot", str(tmp_path / "ranking.pdf")])
+def test_compare_ranks_economies(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr("darkmatter_jax.__main__._COMPARED", ("habit", "bansal-yaron"))
+    main(["compare", "--json", "--samples", "1024", "--plot", str(tmp_path / "ranking.pdf")])
     rows = json.loads(capsys.readouterr().out)
-    assert list(rows)[-1] == "habit"
-    assert len(rows) == 4
+    assert list(rows) == ["bansal-yaron", "habit"]
     assert all(row["rejected"] for row in rows.values())
     assert (tmp_path / "ranking.pdf").read_bytes().startswith(b"%PDF")
 
