@@ -148,7 +148,7 @@ def fit_autoregression(series: Array, lags: Lags) -> Autoregression:
     has_rows = [size > 1 and rows - most >= fewest_rows(size, order) for order in range(1, most + 1)]
     full = np.compress(has_rows, orders[1:])
     if len(full):
-        width = size * full[-1]
+        width = size * int(full[-1])
         fits = _nested_fits(past[:width, :width], cross[:, :width], size * full)
         candidates = jnp.concatenate([candidates, jnp.pad(fits, ((0, 0), (0, 0), (0, size * most - width)))])
         orders, counts = np.append(orders, full), np.append(counts, size**2 * full)

@@ -72,7 +72,7 @@ class Model(eqx.Module):
     restrictions: Moments = eqx.field(static=True)
     nuisance: tuple[Any, ...] = eqx.field(static=True)
     fixed: tuple[Any, ...] = eqx.field(static=True)
-    _values: tuple[Any, ...] = ()
+    _values: tuple[Any, ...]
     restriction_rows: Callable[[Any], Any] | None = eqx.field(static=True, default=None, kw_only=True)
 
     @suggests_keywords

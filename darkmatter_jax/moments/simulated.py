@@ -116,7 +116,7 @@ class SimulatedModel(SourceModel):
             if not callable(function):
                 arguments = "(key, params, n)" if name == "simulate" else "one sample"
                 raise TypeError(f"`{name}` must be a function of {arguments}, but is a {type(function).__name__}.")
-        super().__init__(baseline, restrictions, nuisance, fixed)  # pyright: ignore[reportArgumentType]
+        super().__init__(baseline, restrictions, nuisance, fixed)  # pyright: ignore
         self.simulate = simulate
         self.samples = require_count("samples", samples, _FEWEST_SAMPLES)
         require(self.samples <= _MOST_SAMPLES, f"`samples` can be at most {_MOST_SAMPLES:,}.")
