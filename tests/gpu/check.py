@@ -56,7 +56,7 @@ def h100():
         f"gpu_device_info {{{figures}}}"
     )
     (device,) = get_topology_desc(platform="cuda", topology="1x1x1", target_config=config).devices
-    return jax.sharding.SingleDeviceSharding(device)
+    return jax.sharding.make_single_device_sharding(device)
 
 
 def serial_calls(text):
