@@ -1,7 +1,7 @@
 import contextlib
 import os
 
-# Compiling is most of the suite's time. These choices of code generator more than halve it, and change no answer.
+# Compiling is most of the suite's time. These choices of code generator shorten it, and change no answer.
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
 

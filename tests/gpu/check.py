@@ -4,11 +4,14 @@ Usage: python tests/gpu/check.py [WORD ...], where words choose kernels by name.
 this needs. It shows errors, memory and the calls that a program makes, and says nothing of time.
 """
 
+import functools
 import importlib.util
 import math
+import multiprocessing
 import os
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 (TOOLKIT,) = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations
 # Tuning would run the kernels. Nothing else is set, so each is compiled as a user's own jit would be.
@@ -49,6 +52,7 @@ IS_SERIAL = {
 }
 
 
+@functools.cache
 def h100():
     figures = " ".join(f"{name}: {value}" for name, value in H100.items())
     config = (
@@ -87,8 +91,10 @@ def loops(text):
     )
 
 
-def examine(kernel, sharding):
+def examine(name):
     """A kernel's figures, and its faults."""
+    kernel = KERNELS[name]
+    sharding = h100()
     arguments = (jax.ShapeDtypeStruct(shape, float, sharding=sharding) for shape in kernel.shapes)
     try:
         program = jax.jit(lambda *arrays: jax.tree.leaves(kernel.function(*arrays))).lower(*arguments).compile()
@@ -109,12 +115,12 @@ def examine(kernel, sharding):
 
 
 def main(words):
-    sharding = h100()
+    names = [name for name in KERNELS if not words or any(word in name for word in words)]
     failed = []
     print(f"{'kernel':36}{'GB':>8}{'launches':>10}{'passes':>8}")
-    for name, kernel in KERNELS.items():
-        if not words or any(word in name for word in words):
-            figures, faults = examine(kernel, sharding)
+    # The compiler keeps only one core busy.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        for name, (figures, faults) in zip(names, pool.map(examine, names), strict=True):
             print(f"{name:36}{figures}  {'; '.join(faults)}", flush=True)
             failed += [name] * bool(faults)
     return f"Faults in: {', '.join(failed)}" if failed else 0
