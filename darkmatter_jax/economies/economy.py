@@ -25,6 +25,7 @@ from darkmatter_jax.measure.simulated import PATHS, PERIODS, simulated_fragility
 from darkmatter_jax.moments.model import Model, require_model
 from darkmatter_jax.moments.simulated import SimulatedModel
 from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.namespace import as_jax, namespace
 from darkmatter_jax.shapes import Code, Flag
 from darkmatter_jax.solvers.ratios import Claim, Solution
 from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
@@ -149,7 +150,7 @@ class Economy(eqx.Module):
     def is_valid(self) -> Flag:
         """Whether ``status`` is ``OK``. Only a traced calibration can be invalid, since any other is refused."""
         status = self.status
-        return status == Status.OK if is_traced(status) else jax.device_put(np.asarray(status) == Status.OK)
+        return as_jax(namespace(status).asarray(status) == Status.OK)
 
     def checked[T](self, values: T) -> T:
         """Any arrays as they are, or NaN in a lane whose calibration is not valid."""
