@@ -24,6 +24,7 @@ from darkmatter_jax.moments.population import Population, are_probabilities
 from darkmatter_jax.moments.problem import pose, require_rows_of
 from darkmatter_jax.moments.source import Replicates, Source
 from darkmatter_jax.numerics.linalg import whitener
+from darkmatter_jax.runtime.batching import map_in_chunks
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.shapes import Jacobian, MomentMatrix, Point, Scalar
 from darkmatter_jax.status import Status, has_failed
@@ -47,7 +48,7 @@ def _monte_carlo_error(source: Source, feature: Function | None) -> Scalar | flo
     def worst_case(replicate: Replicates) -> Scalar:
         return worst_case_of(source, feature, source.point, *replicate)
 
-    error = jnp.sqrt((len(replicates.jacobians) - 1) * lax.map(worst_case, replicates).var())
+    error = jnp.sqrt((len(replicates.jacobians) - 1) * map_in_chunks(worst_case, replicates, 1).var())
     # If one group holds all of some rare event, the rest say nothing about the error.
     return jnp.where(jnp.isnan(error), jnp.inf, error)
 
