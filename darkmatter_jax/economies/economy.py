@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jax import Array
 from darkmatter_jax.covariance import HAC, Covariance
 from darkmatter_jax.economies.annual import AnnualMoments, annual_moments, to_years
 from darkmatter_jax.economies.annual_model import annual_model
+from darkmatter_jax.economies.equilibrium import solutions_in
 from darkmatter_jax.hypothesis import HypothesisTest
 from darkmatter_jax.inference.moment_tests import s_test
 from darkmatter_jax.inputs.arrays import as_real
@@ -27,7 +28,6 @@ from darkmatter_jax.moments.simulated import SimulatedModel
 from darkmatter_jax.runtime.compilation import compiled
 from darkmatter_jax.runtime.namespace import as_jax, namespace
 from darkmatter_jax.shapes import Code, Flag
-from darkmatter_jax.solvers.ratios import Claim, Solution
 from darkmatter_jax.status import Status, first_failure, has_failed, is_traced, nan_unless
 
 Values = Mapping[str, Any]
@@ -107,7 +107,7 @@ class Economy(eqx.Module):
                 require(holds, message)
         # It is kept outside the pytree, so that a derivative in the economy goes to its parameters.
         vars(self)["_equilibrium"] = self.equilibrium
-        for solution in _solutions(self.equilibrium):
+        for solution in solutions_in(self.equilibrium):
             if not is_traced(self.values) and has_failed(solution):
                 raise ValueError(jax.device_get(solution).explanation())
 
@@ -143,7 +143,7 @@ class Economy(eqx.Module):
     @property
     def status(self) -> Code:
         """``INVALID_INPUT`` if a requirement fails, or else the status of the first solution that failed, or ``OK``."""
-        statuses = [solution.status for solution in _solutions(self.equilibrium)]
+        statuses = [solution.status for solution in solutions_in(self.equilibrium)]
         return _status(list(self.requirements().values()), list(self.values.values()), statuses)
 
     @property
@@ -325,15 +325,9 @@ class Economy(eqx.Module):
                 f"proportional to the square of its size `{self.added_noise}`, so it is no property of the economy."
             )
         changes: dict[str, Any] = {"note": " ".join(notes)} if notes else {}
-        if is_traced(result.status) and _solutions(self.equilibrium):
+        if is_traced(result.status) and solutions_in(self.equilibrium):
             changes["status"] = jnp.where(self.is_valid, result.status, self.status)
         return dataclasses.replace(result, **changes) if changes else result
-
-
-def _solutions(equilibrium: Any) -> list[Solution]:
-    leaves = jax.tree.leaves(equilibrium, is_leaf=lambda part: isinstance(part, Solution))
-    # A claim that is priced by a failed solution is not finite. It goes last, so that the cause is the one named.
-    return sorted((leaf for leaf in leaves if isinstance(leaf, Solution)), key=lambda leaf: isinstance(leaf, Claim))
 
 
 @compiled
@@ -351,11 +345,3 @@ def preference_roles(preferences: str, uncertain: tuple[str, ...], known: tuple[
     """A model's ``nuisance`` and ``fixed``, when the ``uncertain`` preferences are either as the user chooses."""
     require_choice("preferences option", preferences, ("nuisance", "fixed"))
     return {"nuisance": uncertain, "fixed": known} if preferences == "nuisance" else {"fixed": uncertain + known}
-
-
-def refined_if_coarse[T](solve: Callable[[Values, tuple[int, ...]], T], p: Values, nodes: tuple[int, ...]) -> T:
-    """``solve(p, nodes)``, or in a direct call where that fails, the same with half as many again."""
-    solved = solve(p, nodes)
-    if any(map(has_failed, _solutions(solved))):
-        return solve(p, tuple(count * 3 // 2 for count in nodes))
-    return solved

@@ -53,7 +53,7 @@ def tilt(g: Any) -> Tilt:
             in chunks on every core; pass it whole in preference to ``vmap``.
 
     Returns:
-        The multipliers η, the weights and the log-likelihood, with a leading axis for a batch.
+        The multipliers η and the log-likelihood, with a leading axis for a batch.
 
     Example:
         >>> round(float(dm.tilt(np.array([[-1.0], [3.0]])).eta[0]), 4)  # weights of 3/4 and 1/4

@@ -9,7 +9,8 @@ from jax import Array
 
 from darkmatter_jax.covariance import Covariance, Robust
 from darkmatter_jax.economies.annual import MONTHS
-from darkmatter_jax.economies.economy import Economy, Prices, Values, preference_roles, refined_if_coarse
+from darkmatter_jax.economies.economy import Economy, Prices, Values, preference_roles
+from darkmatter_jax.economies.equilibrium import refined_if_coarse
 from darkmatter_jax.economies.habit.dynamics import NODES, Monthly, chain, risk_free_rate, solve, stationary_draw
 from darkmatter_jax.inputs.checks import require_count, require_key
 from darkmatter_jax.moments.model import Model

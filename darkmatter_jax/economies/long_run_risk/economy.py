@@ -12,7 +12,8 @@ from jax import Array
 
 from darkmatter_jax.covariance import Covariance, Robust
 from darkmatter_jax.economies.annual import MONTHS
-from darkmatter_jax.economies.economy import Economy, Prices, Values, preference_roles, refined_if_coarse
+from darkmatter_jax.economies.economy import Economy, Prices, Values, preference_roles
+from darkmatter_jax.economies.equilibrium import refined_if_coarse
 from darkmatter_jax.economies.long_run_risk import moments
 from darkmatter_jax.economies.long_run_risk.dynamics import NODES, GlobalSolution, chain, solve_globally
 from darkmatter_jax.economies.long_run_risk.log_linear import LogLinearSolution, solve_log_linearly
