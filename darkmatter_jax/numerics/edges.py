@@ -11,11 +11,13 @@ from jax import Array
 from jaxtyping import Int
 
 from darkmatter_jax.numerics.newton import ROUNDING
-from darkmatter_jax.numerics.optimality import LAST_DIGITS, Local, Reading, hessian_of
+from darkmatter_jax.numerics.optimality import LAST_DIGITS, TOLERANCE, Local, Reading, hessian_of
 from darkmatter_jax.shapes import Flag, ParameterMask, Point
 
 # A bound at which the objective has no derivative can only be approached. This near to it counts as on it.
 _LAST_GAP = 1e-30
+# Rounding error takes few values, so it passes for a smooth function on about one probe in three.
+_PROBES = 8
 
 
 class Box(NamedTuple):
@@ -70,7 +72,7 @@ class Drift(NamedTuple):
     least_deviation: Point
     least_width: Point  # the least that the curvature alone has let it vary
     faded: ParameterMask  # whether the objective has since all but ceased to depend on it
-    unsteady: ParameterMask  # whether its curvature changed when it last moved, which rounding error may explain
+    probes: Int[Array, " parameters"]  # how many it must yet pass, since rounding error may explain its curvature
     was_identified: Flag
 
     @classmethod
@@ -79,13 +81,16 @@ class Drift(NamedTuple):
         unknown = jnp.full(len(start), jnp.inf)
         never = jnp.zeros(len(start), jnp.int32)
         none = never > 0
-        return cls(jnp.abs(start), jnp.abs(start), never, unknown, unknown, unknown, none, none, jnp.array(False))
+        return cls(jnp.abs(start), jnp.abs(start), never, unknown, unknown, unknown, none, never, jnp.array(False))
 
-    def after(self, before: Reading, here: Reading) -> Drift:
-        """With one more accepted step."""
-        moved = jnp.abs(here.point - before.point) > 1e-4 * self.last
-        changed = jnp.abs(here.scale - before.scale) > 0.05 * before.scale
+    def after(self, before: Reading, here: Reading, wary: Flag) -> Drift:
+        """With one more accepted step. The search is ``wary`` if it has lately met what may be rounding error."""
+        move = jnp.abs(here.point - before.point)
         size = jnp.abs(here.point)
+        changed = jnp.abs(here.scale - before.scale) > 0.05 * before.scale
+        # A curvature may hold by luck over a negligible step, or after a leap to next to zero.
+        unproven = ((self.probes > 0) & (move <= 1e-4 * here.deviation)) | (move > 10 * size)
+        suspect = changed | unproven | self.running | wary
         width = jnp.linalg.norm(here.spread, axis=1)
         known = ~here.flat & (here.deviation > 0)
         return self._replace(
@@ -95,7 +100,7 @@ class Drift(NamedTuple):
             least_deviation=jnp.where(known, jnp.minimum(self.least_deviation, here.deviation), self.least_deviation),
             least_width=jnp.where(known, jnp.minimum(self.least_width, width), self.least_width),
             faded=here.flat | (width > 1e3 * self.least_width),
-            unsteady=jnp.where(moved, changed | self.running, self.unsteady) & ~here.held,
+            probes=jnp.where(move > 1e-4 * self.last, _PROBES * suspect, self.probes) * ~here.held,
             was_identified=self.was_identified | ~here.flat.any(),
         )
 
@@ -111,8 +116,9 @@ class Drift(NamedTuple):
 
     def probe(self, here: Reading, box: Box) -> Point:
         """A short step in the first unsteady parameter, to see whether the derivatives describe the objective."""
-        is_first = self.unsteady & (jnp.cumsum(self.unsteady) == 1)
+        is_first = (self.probes > 0) & (jnp.cumsum(self.probes > 0) == 1)
         length = jnp.minimum(1e-4 * self.last + 1e-7 * self.least_deviation, 1e-3 * here.deviation)
+        length *= self.probes / _PROBES
         return jnp.where(is_first, jnp.where(box.offset(here.point) > 0, -length, length), 0)
 
 
@@ -129,9 +135,13 @@ class Passage(NamedTuple):
         step = trial.point - here.point
         slope = here.gradient @ step
         rise = trial.gradient @ step - slope
-        bend = jnp.maximum(jnp.abs(step @ here.hessian @ step), jnp.abs(step @ trial.hessian @ step))
+        bends = step @ here.hessian @ step, step @ trial.hessian @ step
+        bend = jnp.maximum(*map(jnp.abs, bends))
         # Wherever the slope only rises or only falls, the change in value lies between the two slopes.
         excess = jnp.abs(trial.value - here.value - slope - rise / 2) - jnp.abs(rise) / 2
         rough = excess > 0.2 * jnp.abs(slope) + ROUNDING * jnp.abs(here.value)
         kinked = (rise > 1.5 * bend + 1e-3 * jnp.abs(slope)) & jnp.isfinite(trial.value)
-        return cls(rough, kinked & ~rough, (rise < bend / 2) | (kinked & rough))
+        belied = (rise < bend / 2) | (jnp.abs(bends[1] - bends[0]) > bend / 5)
+        # Next to a kink the derivatives may well change, but the values still follow them.
+        noisy = (belied & here.is_within(TOLERANCE)) | (rough & (belied | kinked | (bend == 0)))
+        return cls(rough, kinked & ~rough, noisy)

@@ -121,7 +121,8 @@ def _try(search: Search, trial: Reading, has_scores: bool) -> Search:
     region = region._replace(radius=jnp.where(is_step, radius, region.radius))
 
     probed = search.probing & (plan.step != 0)
-    drift = choose(accepted, drift.after(last, trial), drift._replace(unsteady=drift.unsteady & ~probed))
+    wary = jnp.where(is_step & passage.rough, 8, jnp.maximum(search.wary - 1, 0))
+    drift = choose(accepted, drift.after(last, trial, wary > 0), drift._replace(probes=drift.probes - probed))
     contradictions = jnp.where(accepted & (jnp.abs(agreement - 1) < 0.4), 0, search.contradictions + contradicted)
     return search._replace(
         here=here,
@@ -130,7 +131,7 @@ def _try(search: Search, trial: Reading, has_scores: bool) -> Search:
         box=box.after(trial, accepted, broken),
         drift=drift,
         contradictions=contradictions,
-        wary=jnp.where(is_step & passage.rough, 8, jnp.maximum(search.wary - 1, 0)),
+        wary=wary,
         noisy=(probed & passage.noisy) | (at_edge & (contradictions >= 2)),
         evaluations=search.evaluations + 1,
     )
@@ -147,8 +148,10 @@ def _decide(search: Search, has_scores: bool) -> Search:
     arrived = jnp.all(box.touches(here.point) | ~here.held)
     stationary = here.is_within(TOLERANCE) & ~here.saddle & arrived
     at_rest = stationary & ~drift.moving(here).any()
+    if has_scores:
+        at_rest |= _rests_on_kink(here, plan) & arrived & (search.contradictions + search.wary == 0)
     probe = drift.probe(here, box)
-    probing = at_rest & (~here.linear | (search.wary > 0)) & jnp.any(probe != 0) & ~pinned.any()
+    probing = at_rest & jnp.any(probe != 0) & ~pinned.any()
     ran_away = jnp.any(drift.running & (drift.growth >= jnp.where(stationary, 15, _LONGEST_GROWTH)))
     stalled = jnp.all(here.point + plan.step == here.point) | (search.evaluations >= _MOST_EVALUATIONS)
     status = first_failure(
@@ -158,7 +161,6 @@ def _decide(search: Search, has_scores: bool) -> Search:
         (stationary & here.flat.any(), Status.NOT_IDENTIFIED),
         (probing, SEARCHING),
         (at_rest, Status.OK),
-        (has_scores and _rests_on_kink(here, plan) & arrived & (search.contradictions + search.wary == 0), Status.OK),
         (ran_away | stalled, Status.NO_CONVERGENCE),
         (True, SEARCHING),
     )

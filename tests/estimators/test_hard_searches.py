@@ -96,15 +96,28 @@ def test_thin_tails_send_the_degrees_of_freedom_to_infinity():
             dm.mle(lambda p, y: jax.scipy.stats.t.logpdf(y, p[2], p[0], p[1]), [0.0, 1.0, 5.0], y)
 
 
+def negative_binomial(mean, dispersion, y):
+    size = 1 / dispersion
+    ways = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
+    return ways + size * jnp.log(size / (size + mean)) + y * jnp.log(mean / (size + mean))
+
+
+def underdispersed(count):
+    return samples(lambda rng: rng.poisson(3, 250), lambda y: y.var() < 0.99 * y.mean(), count)
+
+
+@pytest.mark.parametrize("link", [jnp.positive, jnp.square, jnp.exp])
+def test_an_edge_that_was_not_declared_gives_no_estimate_from_rounding_error(link):
+    def status(y):
+        return dm.mle(lambda p, y: negative_binomial(p[0], link(p[1]), y), [1.0, 1.0], y).status
+
+    assert np.all(jax.vmap(status)(underdispersed(40)) != dm.Status.OK)
+
+
 @pytest.mark.parametrize("low", [0, 1e-12])
 def test_a_negative_binomial_without_overdispersion_is_the_poisson_on_its_bound(low):
-    def density(p, y):
-        size = 1 / p[1]
-        ways = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
-        return ways + size * jnp.log(size / (size + p[0])) + y * jnp.log(p[0] / (size + p[0]))
-
-    for y in samples(lambda rng: rng.poisson(3, 250), lambda y: y.var() < y.mean()):
-        fit = dm.mle(density, [1.0, 1.0], y, bounds={1: (low, None)})
+    for y in underdispersed(12):
+        fit = dm.mle(lambda p, y: negative_binomial(*p, y), [1.0, 1.0], y, bounds={1: (low, None)})
         assert fit.on_bound.tolist() == [False, True]
         assert_allclose(fit.log_likelihood, stats.poisson.logpmf(y, y.mean()).sum(), atol=0.01)
 
