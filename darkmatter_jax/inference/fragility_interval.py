@@ -20,7 +20,7 @@ from darkmatter_jax.moments.model import Model, require_model
 from darkmatter_jax.moments.problem import Problem, pose
 from darkmatter_jax.moments.rows import Rows
 from darkmatter_jax.numerics.tails import student_critical_value
-from darkmatter_jax.report import Printable, Report, failure, number
+from darkmatter_jax.report import Printable, Report, Table, failure
 from darkmatter_jax.runtime.compilation import compiled_with_static
 from darkmatter_jax.shapes import Code, Scalar
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed, nan_unless
@@ -65,12 +65,14 @@ class FragilityInterval(Printable):
         title = "Interval for the worst case"
         if self.status != Status.OK:
             return failure(title, self.status)
+        level = f"{100 * float(self.level):g}%"
+        figures = self.estimate, self.low, self.high
+        rows = [["worst case", *figures], ["dark matter", *(figure - 1 for figure in figures)]]
+        noise = ", for the Monte Carlo error," if self.fragility.simulated else ""
         parameters = "for the error in the parameters" if self.estimated else "takes the parameters as known"
-        sentence = (
-            f"{100 * float(self.level):g}% interval: {number(self.low)} to {number(self.high)}. It allows for the "
-            f"upward bias of the estimate, {number(self.estimate)}, and {parameters}."
-        )
-        return Report(title, [sentence, *self.fragility.cautions()])
+        method = f"The {level} interval allows for the estimate's upward bias{noise} and {parameters}."
+        table = Table(["", "estimate", f"{level} low", f"{level} high"], rows)
+        return Report(title, [table, method, *self.fragility.cautions()])
 
 
 @compiled_with_static(5)
@@ -91,14 +93,21 @@ def interval_of(
     worst_case = worst_case_near(source, feature)
     # The Jacobian can be persistent even if the moments are not.
     sampling = source.sampling(lambda other: jnp.log(worst_case(other, estimate(other)))[None], serial=True)
+    variance, variance_df = sampling.covariance[0, 0] + 1e-300, sampling.df
+    if (replicates := source.replicates()) is not None:
+        noise = (fragility.monte_carlo_error / fragility.worst_case) ** 2  # pyright: ignore[reportOptionalOperand]
+        share = noise / (variance + noise)
+        # Welch's degrees of freedom for a sum of two estimated variances.
+        variance_df = 1 / ((1 - share) ** 2 / variance_df + share**2 / (len(replicates.jacobians) - 1))
+        variance += noise
 
     angles = angle(fragility.eigenvalues)
     df = fragility.covariance.df - (signature.baseline_moments - len(signature.theta))
     # The error that normal moments would give is a floor, since heavy tails hide their own variance.
-    error = jnp.maximum(jnp.sqrt(sampling.covariance[0, 0] + 1e-300) / (2 * jnp.tanh(angles[0])), df**-0.5)
+    error = jnp.maximum(jnp.sqrt(variance) / (2 * jnp.tanh(angles[0])), df**-0.5)
     # Samples that only just have enough rows are lucky ones, so the interval closes in gradually.
     spare = _fewest_carrying_rows(source) - _FEWEST_CARRYING_ROWS
-    radius = student_critical_value(level, jnp.minimum(sampling.df, 1 + jnp.maximum(spare, 0) / 2)) * error
+    radius = student_critical_value(level, jnp.minimum(variance_df, 1 + jnp.maximum(spare, 0) / 2)) * error
     ends = jnp.zeros(2)
     if (restrictions := len(signature.restriction_names) - len(signature.nuisance)) > 0:
         ends = without_bias(
@@ -125,13 +134,15 @@ def _fewest_carrying_rows(source: Any) -> Scalar | float:
 
 
 def _explain(result: FragilityInterval, source: Any) -> str:
+    if result.fragility.monte_carlo_error == np.inf:
+        return "The Monte Carlo error is too large for an interval. Raise the model's `samples`."
     if result.status != Status.TOO_FEW_ROWS:
         return "The worst case has no derivative here. If the parameters are a calibration, give estimated=False."
     counts = np.asarray(source.carrying_rows(source.point))
     return (
         f"Moment {source.signature.moment_names[counts.argmin()]!r} rests on too few rows for an interval: about "
         f"{counts.min():.0f} of the {source.signature.rows:,} carry it, where {_FEWEST_CARRYING_ROWS} are needed. Use "
-        "a longer sample, or measure the economy's population over a confidence set for its parameters."
+        "a longer sample, or a moment with thinner tails, such as one in logs. dm.influence shows those rows."
     )
 
 

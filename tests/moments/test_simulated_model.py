@@ -148,6 +148,20 @@ def test_the_interval_follows_the_error_in_the_estimate():
     assert_allclose([interval.low, interval.high], ends, rtol=0.04)
 
 
+def test_the_interval_at_a_calibration_covers_the_noise_in_the_slopes():
+    def simulate(key, p, n):
+        shocks = jax.random.normal(key, (3, n))
+        return {"x": p["theta"] * (1 + 30 * shocks[0]) + shocks[1], "y": 10 * p["theta"] + shocks[2]}
+
+    def interval(seed):
+        statistics = (lambda d: {"x": d["x"].mean()}), (lambda d: {"y": d["y"].mean()})
+        model = dm.SimulatedModel(simulate, *statistics, samples=4096, key=jax.random.key(seed))
+        found = dm.fragility_interval(model, {"theta": 0.0}, TARGETS, estimated=False)
+        return found.low < 101 < found.high
+
+    assert sum(map(interval, range(40))) >= 35
+
+
 def test_gradients_of_the_measure_and_of_a_fit():
     smooth = jax.grad(lambda p: dm.fragility(of_means(), p, TARGETS).worst_case)(START)
     assert_allclose([smooth["theta"], smooth["c"]], [8, 4], rtol=0.12)
