@@ -1,6 +1,7 @@
 """Several fits, or several measures of fragility, in one table."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,19 @@ lazy import pandas
 from darkmatter_jax.estimators.fit import Fit
 from darkmatter_jax.inference.fragility_interval import FragilityInterval
 from darkmatter_jax.measure.result import Fragility
-from darkmatter_jax.report import Printable, Report, Table, number
+from darkmatter_jax.report import Printable, Report, Table, number, probability
 from darkmatter_jax.status import Status
+
+
+def _notes(labels: Sequence[str], findings: Sequence[str], conventions: Sequence[str]) -> list[str]:
+    """A note for each column, and one for the conventions that they all share."""
+    sentences = [re.split(r"(?<=\.) (?=[A-Z])", text) for text in conventions]
+    shared = [sentence for sentence in sentences[0] if all(sentence in own for own in sentences)]
+    notes = []
+    for label, finding, own in zip(labels, findings, sentences, strict=True):
+        if text := " ".join([finding, *(sentence for sentence in own if sentence not in shared)]).strip():
+            notes.append(f"{label}: {text}")
+    return notes + [" ".join(shared)] * any(shared)
 
 
 class Comparison(Printable):
@@ -40,7 +52,8 @@ class Comparison(Printable):
         summaries = [_summary(fit) for fit in self.fits]
         labels = dict.fromkeys(label for summary in summaries for label in summary)
         rows += [[label, *(summary.get(label, "") for summary in summaries)] for label in labels]
-        notes = [f"{label}: {fit.title}. {fit.conventions}" for label, fit in zip(self.labels, self.fits, strict=True)]
+        cautions = [" ".join(fit.cautions()) if fit.converged else "" for fit in self.fits]
+        notes = _notes(self.labels, cautions, [f"{fit.title}. {fit.conventions}" for fit in self.fits])
         return Report("Estimates, with standard errors in parentheses", [Table(["", *self.labels], rows), *notes])
 
 
@@ -50,8 +63,10 @@ def _summary(fit: Fit) -> dict[str, Any]:
     summary = {} if fit.log_likelihood is None else {"log-likelihood": f"{float(fit.log_likelihood):.2f}"}
     for test in fit.tests:
         if test.df:
-            summary |= {test.name: f"{number(test.statistic)} on {test.df}", f"{test.name} p-value": test.pvalue}
-    return summary
+            summary[f"{test.name} [degrees of freedom]"] = f"{number(test.statistic)} [{test.df}]"
+            summary[f"{test.name} p-value"] = probability(test.pvalue)
+    # A row of the table, since the notes may be left out.
+    return summary | ({"weakly identified": ", ".join(fit.weak)} if fit.weak else {})
 
 
 class FragilityComparison(Printable):
@@ -73,12 +88,17 @@ class FragilityComparison(Printable):
         return self.results[0].status
 
     def report(self) -> Report:
-        rows = [[name, *("" if math.isnan(value) else value for value in row)] for name, row in self._rows().items()]
-        notes = []
-        for label, result in zip(self.labels, self.results, strict=True):
+        rows = []
+        for name, row in self._rows().items():
+            show = probability if name.endswith(" test p-value") else number
+            label = re.sub("^interval,", "worst case,", name)
+            rows.append([label, *("" if math.isnan(value) else show(value) for value in row)])
+        findings, conventions = [], []
+        for result in self.results:
             measured, status = _fragility(result), Status(int(result.status))
-            text = f"{measured.validity()} {measured.conventions}" if status == Status.OK else status.explanation
-            notes.append(f"{label}: {text}")
+            findings.append(measured.validity() if status == Status.OK else status.explanation)
+            conventions.append(measured.conventions if status == Status.OK else "")
+        notes = _notes(self.labels, findings, conventions)
         return Report("Fragility", [Table(["", *self.labels], rows), *notes])
 
 

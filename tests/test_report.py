@@ -9,7 +9,7 @@ from helpers import AT_ZERO, noise, two_signals
 from numpy.testing import assert_allclose
 
 import darkmatter_jax as dm
-from darkmatter_jax.report import Report, Table, number
+from darkmatter_jax.report import Report, Table, number, probability
 from darkmatter_jax.report.digits import rounded_for_print
 from darkmatter_jax.report.latex import escape, paragraph
 
@@ -100,3 +100,24 @@ def test_a_batch_with_two_axes_is_indexed_by_both(fit):
     assert "a batch of 2 × 2" in str(tests)
     assert len(fit.j_test.to_frame()) == 1
     assert "ShapeDtypeStruct" in str(jax.eval_shape(lambda: tests))
+
+
+def test_side_by_side_keeps_a_fits_cautions_and_states_shared_conventions_once(rng):
+    def moments(p, d):
+        return d["z"] * (d["y"] - p["b"] * d["x"])[:, None]
+
+    data = {"z": rng.normal(size=(200, 2)), "x": rng.normal(size=200), "y": rng.normal(size=200)}
+    weak = dm.gmm(moments, {"b": 0.0}, data, "one-step", dm.Robust())
+    strong = dm.gmm(moments, {"b": 0.0}, data | {"x": data["z"][:, 0]}, "one-step", dm.Robust())
+    table = dm.side_by_side({"weak": weak, "strong": strong})
+    symbols = {"b": r"$\beta$", "weak": "$W$"}
+    assert ["weakly identified", r"$\beta$", ""] in cells(table.to_latex(symbols=symbols, notes=False))
+    latex = table.to_latex(symbols=symbols)
+    assert "$W$: Identification is WEAK" in latex
+    assert latex.count("WEAK") == latex.count("Rows: 200") == 1
+
+
+def test_a_p_value_is_not_rounded_to_zero_and_a_test_does_not_vanish_with_the_notes(fit):
+    with rounded_for_print(decimals=2):
+        assert [probability(0.0026), probability(0.026)] == ["< 0.01", "0.03"]
+    assert fit.j_test.to_latex(notes=False) == fit.j_test.to_latex() != ""

@@ -256,20 +256,9 @@ class Fit(Printable):
             notes.append("Those choices alternated between rounds, so the weight kept the most cautious of them.")
         return " ".join(filter(None, notes))
 
-    def report(self) -> Report:
-        if not self.converged:
-            return failure(self.title, self.status)
-        cells = [
-            [name, value, remark, "", ""]
-            if remark
-            else [name, number(value, se), se, number(low, se), number(high, se)]
-            for name, (value, se, low, high, remark) in self.rows().items()
-        ]
-        notes = [test.summary for test in self.tests if test.df or test is self.j_test]
-        if self.log_likelihood is not None:
-            notes.append(f"Log-likelihood: {float(self.log_likelihood):.3f}.")
-        if self.distance is not None:
-            notes.append(f"Hansen-Jagannathan distance: {number(self.distance)}.")
+    def cautions(self) -> list[str]:
+        """Why the standard errors may mislead or be missing, in words."""
+        notes = []
         if weak := self.weak:
             notes.append(
                 f"Identification is WEAK: a test cannot reject that the Jacobian lacks full rank (p = "
@@ -285,8 +274,24 @@ class Fit(Printable):
             notes.append(
                 "Standard errors hold the parameters on a bound still, and the tests' usual laws may not apply."
             )
+        return notes
+
+    def report(self) -> Report:
+        if not self.converged:
+            return failure(self.title, self.status)
+        cells = [
+            [name, value, remark, "", ""]
+            if remark
+            else [name, number(value, se), se, number(low, se), number(high, se)]
+            for name, (value, se, low, high, remark) in self.rows().items()
+        ]
+        notes = [test.summary for test in self.tests if test.df or test is self.j_test]
+        if self.log_likelihood is not None:
+            notes.append(f"Log-likelihood: {float(self.log_likelihood):.3f}.")
+        if self.distance is not None:
+            notes.append(f"Hansen-Jagannathan distance: {number(self.distance)}.")
         table = Table(["parameter", "estimate", "s.e.", "95% low", "95% high"], cells)
-        return Report(self.title, [table, *notes, self.conventions])
+        return Report(self.title, [table, *notes, *self.cautions(), self.conventions])
 
 
 Fitted.register(Fit)

@@ -120,7 +120,7 @@ class StatisticsTable(Printable):
         columns = {header: column for header, column in columns.items() if np.isfinite(list(column.values())).any()}
 
         def cell(header: str, value: Any) -> str:
-            return "" if np.isnan(value) else f"{value:.1f}" if header == "t" else number(value)
+            return "" if np.isnan(value) else f"{value:z.1f}" if header == "t" else number(value)
 
         rows: list[list[str]] = []
         for index, (name, role) in enumerate(zip(self.names, self.roles, strict=True)):

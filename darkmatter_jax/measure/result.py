@@ -19,7 +19,7 @@ from darkmatter_jax.measure.spectrum import Roots, Spectrum, compare
 from darkmatter_jax.moments.roles import Signature
 from darkmatter_jax.moments.simulation import SimulationRemarks
 from darkmatter_jax.moments.source import Remarks
-from darkmatter_jax.numerics.tails import noncentral_chi2_tail
+from darkmatter_jax.numerics.tails import chi2_tail, noncentral_chi2_tail
 from darkmatter_jax.report import Printable, Report, Table, failure, number
 from darkmatter_jax.status import Status, first_failure, nan_unless
 
@@ -42,8 +42,8 @@ class Fragility(Printable):
         baseline_information: I_P, in the order of ``names``.
         full_information: I_Q(θ|ψ), which is net of the nuisance parameters.
         s_test: The test that the moments hold at these parameters. None if only matrices were given.
-        j_test: The part of that test which no move of the free parameters could remove. It is the one to read at
-            an estimate.
+        j_test: The part of that test which no move of the free parameters could remove, if the moments were linear
+            in them. It is the one to read at an estimate.
         covariance: The long-run covariance of all the moments. None if only matrices were given.
         monte_carlo_error: The standard error of ``worst_case`` and ``dark_matter`` that comes from simulation.
             It is 0 by quadrature, and None for a ``Model`` in a sample, whose error ``fragility_interval`` gives.
@@ -282,7 +282,12 @@ class Fragility(Printable):
             holds = self.s_test.statistic == 0
             return "The moments hold in the population." if holds else f"The moments FAIL in the population. {caution}"
         summaries = [test.summary for test in self.tests]
-        return " ".join([*summaries, caution] if any(test.rejects for test in self.tests) else summaries)
+        if not any(test.rejects for test in self.tests):
+            return " ".join(summaries)
+        s, j = self.s_test, self.j_test
+        if j is not None and j.rejects and chi2_tail(s.statistic - j.statistic, s.df - j.df) < 0.05:
+            caution += " These parameters are far from the estimate, so J is only approximate. See dm.gmm for its own."
+        return " ".join([*summaries, caution])
 
     def cautions(self) -> list[str]:
         """For a result that rests on this one: the tests of the moments, if either rejects."""

@@ -94,7 +94,7 @@ class Remarks(NamedTuple):
         if smoothed := np.compress(self.smoothed, names).tolist():
             found.append(f"The slope of {listing(smoothed)} is smoothed by differences, because it jumps.")
         if carried := [f"{name!r} (row {row})" for name, row in zip(names, self.dominant_row, strict=True) if row >= 0]:
-            found.append(f"One or two rows carry most of the variance of {', '.join(carried)}. See dm.influence.")
+            found.append(f"One or two rows carry most of the variance of {', '.join(carried)}.")
         return found
 
 

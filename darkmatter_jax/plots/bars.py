@@ -1,11 +1,12 @@
 """The eigenvalues, and the fragility by parameter and by restriction, as bars on one scale."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 lazy from matplotlib.axes import Axes
 
+from darkmatter_jax.inference.fragility_interval import FragilityInterval
 from darkmatter_jax.inputs.checks import require_count, suggests_keywords
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.plots.canvas import DARK, LIGHT, LITERAL, MIDDLE, axes, fitted, one_fragility, spans_decades
@@ -53,14 +54,21 @@ def _groups(result: Fragility, most: int | None) -> list[_Group]:
 
 
 @suggests_keywords
-def fragility(result: Fragility, *, most: int | None = 10, ax: Axes | None = None) -> Axes:
+def fragility(
+    result: Fragility | FragilityInterval,
+    *,
+    most: int | None = 10,
+    symbols: Mapping[str, str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the eigenvalues, each parameter's fragility, and the worst case without each restriction.
 
     Bars start at 1, where prices add nothing. A short bar among the restrictions marks the price that does the work.
 
     Args:
-        result: What ``dm.fragility`` returned.
+        result: What ``dm.fragility`` or ``dm.fragility_interval`` returned.
         most: The most bars in each group, or None for all. The highest are kept, or the lowest for restrictions.
+        symbols: Mathtext to draw in place of names, such as ``{"rho": "$\\rho$"}``. Other names stay text.
         ax: The axes to draw on. The default is a new figure, as tall as the bars need.
 
     Returns:
@@ -87,7 +95,10 @@ def fragility(result: Fragility, *, most: int | None = 10, ax: Axes | None = Non
         ax.set_xscale("log")
     ax.set_xlim(1, highest**1.2 if spans_decades(1, highest) else 1 + 1.15 * (highest - 1))
     ax.set_ylim(top + 0.2, 0)
-    ax.set_yticks(ticks, names, **LITERAL)
+    drawn = {fitted(name): symbol for name, symbol in (symbols or {}).items()}
+    ax.set_yticks(ticks, [drawn.get(name, name) for name in names], **LITERAL)
+    for name, label in zip(names, ax.get_yticklabels(), strict=True):
+        label.set_parse_math(name in drawn)
     ax.tick_params(axis="y", length=0)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_xlabel("Full over baseline information (1: prices add nothing)", **LITERAL)

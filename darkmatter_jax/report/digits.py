@@ -60,3 +60,11 @@ def number(value: Any, error: Any = 0.0) -> str:
     if rounding.keeps_zeros and value:
         return f"{value:#.{digits}g}".replace(".e", "e").removesuffix(".")
     return f"{value:.{digits}g}"
+
+
+def probability(value: Any) -> str:
+    """A p-value, which is never rounded to zero."""
+    decimals = _rounding.get().decimals
+    if decimals is not None and value < 0.5 * 10.0**-decimals:
+        return f"< {number(10.0**-decimals)}"
+    return number(value)

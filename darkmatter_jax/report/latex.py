@@ -115,13 +115,13 @@ def _typeset(text: str, symbols: Symbols, before: str, after: str) -> str:
 
 
 def _cell(text: str, symbols: Symbols) -> str:
-    return "--" if text == "nan" else _typeset(text, symbols, r"(?<!\S)", r"(?![^\s\[])")
+    return "--" if text == "nan" else _typeset(text, symbols, r"(?<!\S)", r"(?![^\s\[,])")
 
 
 def paragraph(text: str, symbols: Symbols) -> str:
-    """A note. A name such as ``a`` is also a word, so it becomes a symbol only in quotes or in a list."""
+    """A note. A name such as ``a`` is also a word, so it becomes a symbol only in quotes, lists and labels."""
     text = re.sub(r"(?<!\w)'([^'\s]+)'(?!\w)", lambda found: f"‘{found[1]}’", text)
-    note = _typeset(text, symbols, r"(?:(?<=‘)|(?<=[:,] ))", r"(?=[’,.])")
+    note = _typeset(text, symbols, r"(?:^|(?<=‘)|(?<=[:,] ))", r"(?=[’,.:])")
     return f"{{\\footnotesize\\raggedright {note}\\par}}"
 
 
@@ -138,4 +138,4 @@ def tabular(headers: Sequence[str], rows: Sequence[Sequence[str]], symbols: Symb
 
 def joined(parts: Sequence[str]) -> str:
     """Tables and notes, one below another."""
-    return "\n".join([_RULES, "\n\n\\medskip\n".join(parts)]) if parts else ""
+    return "\n".join([_RULES, "\n\n\\medskip\n".join(parts)])

@@ -50,7 +50,8 @@ class Report(NamedTuple):
         if not isinstance(symbols, Mapping | None):
             raise TypeError(f"`symbols` must be a dict from names to LaTeX, but is a {type(symbols).__name__}.")
         symbols = {str(name): symbol for name, symbol in (symbols or {}).items()}
-        shown = [part for part in self.parts if notes or isinstance(part, Table)]
+        # A result that is only a sentence, as a test or a failure is, must not vanish with the notes.
+        shown = [part for part in self.parts if notes or isinstance(part, Table)] or self.parts
         return latex.joined(
             [part.latex(symbols) if isinstance(part, Table) else latex.paragraph(part, symbols) for part in shown]
         )

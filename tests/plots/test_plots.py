@@ -146,6 +146,11 @@ def test_names_stay_text_and_settings_stay_as_they_were(result, sweep, rng):
     assert page.getvalue().count(f"{NAMES[0]}</text>") == 5
 
 
+def test_a_symbol_is_drawn_as_mathematics_and_other_names_as_text(result, ax):
+    plots.fragility(result, symbols={NAMES[0]: r"$\rho$"}, ax=ax)
+    assert {label.get_text() for label in ax.get_yticklabels() if label.get_parse_math()} == {r"$\rho$"}
+
+
 def test_bad_input_is_refused_before_anything_is_drawn(result, sweep, rng, ax):
     good, law = posterior(rng.normal(size=(20, 2))), dm.limits.overfitting([5.0])
     three = posterior(rng.normal(size=(20, 3)), NAMES)
