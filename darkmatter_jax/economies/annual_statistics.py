@@ -34,7 +34,10 @@ def correlation(now: Years, earlier: Years, lag: int = 0) -> Scalar:
 def autocorrelation(series: Years, lags: int | range = 1) -> Scalar:
     """The autocorrelation at one lag, or its mean over several."""
     lags = range(lags, lags + 1) if isinstance(lags, int) else lags
-    return jnp.stack([correlation(series, series, lag) for lag in lags]).mean()
+    centred = _centred(series)
+    # Adding the lags first leaves one sum over the years, which compiles far sooner than one for each lag.
+    earlier = sum(jnp.pad(centred, (lag, 0))[: len(series)] for lag in lags)
+    return jnp.sum(centred * earlier) / (len(lags) * jnp.sum(centred**2))
 
 
 def _volatility(series: Years) -> Years:
