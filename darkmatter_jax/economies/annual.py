@@ -84,11 +84,16 @@ def _statistics(columns: dict[str, Array]) -> dict[str, Array]:
     }
 
 
+def _total(values: Float[Array, "years periods"]) -> Array:
+    """Each year's sum. As a product, it runs several times as fast on a CPU."""
+    return values @ np.ones(values.shape[1])
+
+
 def _flow(growth: Float[Array, "years periods"]) -> tuple[Array, Array]:
     """The log growth of each year's total, and the log of that total over the flow of its last period."""
     later = np.tri(growth.shape[1], k=-1)
-    total = jnp.log(jnp.exp(-growth @ later).sum(axis=1))
-    return growth[1:].sum(axis=1) + jnp.diff(total), total[1:]
+    total = jnp.log(_total(jnp.exp(growth @ -later)))
+    return _total(growth)[1:] + jnp.diff(total), total[1:]
 
 
 @compiled_with_static(1)
@@ -98,8 +103,8 @@ def _to_years(columns: dict[str, Array], periods: int) -> dict[str, Array]:
     return {
         "consumption_growth": _flow(by_year["consumption_growth"])[0],
         "dividend_growth": dividend_growth,
-        "market_return": by_year["market_return"][1:].sum(axis=1),
-        "risk_free_rate": by_year["risk_free_rate"][1:].sum(axis=1),
+        "market_return": _total(by_year["market_return"])[1:],
+        "risk_free_rate": _total(by_year["risk_free_rate"])[1:],
         "log_price_dividend": by_year["log_price_dividend"][1:, -1] - dividends,
     }
 

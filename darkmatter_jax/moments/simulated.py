@@ -195,7 +195,9 @@ class SimulatedModel(SourceModel):
             drawn = self.simulate(own_key, layout.structure(arguments[FIRST_PARAMETER:]), rows)
             sample = jax.tree.map(lambda column: lax.optimization_barrier(jnp.asarray(column, float)), drawn)
             blocks, names = self._statistics(sample, with_shown)
-            described.append(names._replace(shown=_names(_named(self.set_aside, sample, "shown"))))
+            # Steps that nothing reads would still tell this program from one without them, and compile it again.
+            shown = jax.eval_shape(lambda: collections.OrderedDict(_named(self.set_aside, sample, "shown")))
+            described.append(names._replace(shown=_names(shown)))
             return blocks
 
         def traced(*, differentiable: bool) -> Program:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 lazy from tqdm import tqdm
 
 from darkmatter_jax.runtime.compilation import self_contained
@@ -55,6 +56,18 @@ def long_scan[State](
     """
     rolled = functools.partial(lax.scan, advance)
     return lax.platform_dependent(state, inputs, cpu=rolled, default=functools.partial(rolled, unroll=_FUSED_STEPS))
+
+
+@custom_vmap
+def in_any_lane(flags: Any) -> Any:
+    """Whether any flag is set, under ``vmap`` in any lane.
+
+    A loop that stops on this keeps its random numbers shared among lanes. It must leave a finished lane as it is.
+    """
+    return flags.any()
+
+
+in_any_lane.def_vmap(lambda _, __, flags: (in_any_lane(flags), False))
 
 
 def progress_bar(total: int, unit: str, *, done: int = 0, hidden: bool = False) -> Any:

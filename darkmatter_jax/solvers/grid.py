@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.rewriting import stored
 
 Columns = Mapping[str, Any]
 """Arrays by name, whose shapes broadcast together."""
@@ -211,12 +212,6 @@ class StateFunction(eqx.Module):
 @compiled
 def _evaluate(function: StateFunction, states: Columns) -> Array:
     positions = jnp.broadcast_arrays(*function.grid.positions(states))
-    # The branch keeps XLA from fusing the series with logarithms, which would stop it from being vectorised.
-    values = lax.cond(
-        lax.optimization_barrier(jnp.isfinite(function.coefficients).all()),
-        _clenshaw,
-        lambda coefficients, positions: coefficients.sum() * positions[0],
-        function.coefficients,
-        [position.ravel() for position in positions],
-    )
+    # Fused with the logarithms on either side, the series would not be vectorised.
+    values = stored(_clenshaw(function.coefficients, [stored(position.ravel()) for position in positions]))
     return values.reshape(positions[0].shape)

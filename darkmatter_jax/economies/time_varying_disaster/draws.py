@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from darkmatter_jax.economies.time_varying_disaster.solution import Intensity
 from darkmatter_jax.numerics.normals import normals
-from darkmatter_jax.runtime.loops import long_scan
+from darkmatter_jax.runtime.loops import in_any_lane, long_scan
 from darkmatter_jax.shapes import Scalar
 
 
@@ -40,7 +40,7 @@ def _gamma_variates(key: Array, shape: Scalar, count: int) -> Array:
 
     key, scale_key = jax.random.split(key)
     _, larger = lax.while_loop(
-        lambda state: (fixed > 0) & jnp.isfinite(fixed) & (state[1] == 0).any(), propose, (key, jnp.zeros(count))
+        lambda state: in_any_lane((fixed > 0) & jnp.isfinite(fixed) & (state[1] == 0)), propose, (key, jnp.zeros(count))
     )
     gammas = larger * jnp.exp(-jax.random.exponential(scale_key, (count,)) / fixed)
     return _at_fixed_quantiles(jnp.maximum(gammas, 1e-300), shape)
@@ -77,5 +77,5 @@ def draw_disasters(key: Array, intensity: Array) -> tuple[Array, Array]:
 
     zeros = jnp.zeros_like(intensity)
     start = key, lax.stop_gradient(intensity), zeros, zeros
-    *_, count, size = lax.while_loop(lambda state: jnp.any(state[1] > 0), arrive, start)
+    *_, count, size = lax.while_loop(lambda state: in_any_lane(state[1] > 0), arrive, start)
     return jnp.where(jnp.isnan(intensity), jnp.nan, count), size
