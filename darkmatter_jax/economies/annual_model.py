@@ -156,9 +156,9 @@ def _built(
         model = SimulatedModel(simulate, baseline, restrictions, nuisance, fixed, **options)
         (pilot, *_), sample = pose(model, economy.params, targets)
         pilot.require_finite(sample, "this calibration")
-        found = _roles(
-            jax.device_get(pilot), pilot.signature.layout.positions([*nuisance, *economy.pricing_parameters])
-        )
+        pricing = pilot.signature.layout.positions([*nuisance, *economy.pricing_parameters])
+        # On the host, the many small steps compile nothing.
+        found = _roles(jax.device_get(pilot), pricing)
         return found._replace(noise=found.noise * count**0.5)
 
     most = max(min(_MOST_SAMPLES, _MOST_PERIODS // (economy.periods_per_year or 1)), _FEWEST_SAMPLES)
