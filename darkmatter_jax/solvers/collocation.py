@@ -22,6 +22,7 @@ from jaxtyping import Float
 
 from darkmatter_jax.numerics.linalg import inverse
 from darkmatter_jax.runtime.compilation import compiled
+from darkmatter_jax.runtime.rewriting import stored
 from darkmatter_jax.shapes import Code, Flag, Scalar
 from darkmatter_jax.solvers.grid import Basis, Columns, Grid, StateFunction, combine, sum_of_products
 from darkmatter_jax.solvers.markov import NEXT, Markov, Outcomes, Visits
@@ -120,7 +121,7 @@ class _Equations(NamedTuple):
             ]
             total = jnp.expand_dims(sum_of_products(spread, total, spent[0]), spent[0]) if spent else spread * total
             total = total.sum(axis=spent[1:], keepdims=True)
-        return implied, self.at_nodes - total.reshape(-1, len(implied)).T
+        return implied, self.at_nodes - stored(total).reshape(-1, len(implied)).T
 
 
 def _lane_by_lane(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -102,7 +102,8 @@ def _basis(position: Array, terms: int) -> Basis:
     inside, rest = _split(position, terms)
     column = (terms,) + (1,) * position.ndim
     odd, even = _end_slopes(terms).reshape(2, *column)
-    return _chebyshev(inside, np.arange(terms).reshape(column)) + odd * rest + even * jnp.abs(rest)
+    # Fused into a derivative, the doubling would be repeated for every direction.
+    return stored(_chebyshev(inside, np.arange(terms).reshape(column)) + odd * rest + even * jnp.abs(rest))
 
 
 @_basis.defjvp
@@ -123,7 +124,7 @@ def combine(coefficients: Array, bases: Sequence[Basis]) -> Array:
     total = jnp.tensordot(coefficients, bases[-1], 1)
     for basis in reversed(bases[:-1]):
         total = sum_of_products(total, basis, -basis.ndim)
-    return total
+    return stored(total)
 
 
 def _clenshaw(coefficients: Array, positions: list[Array]) -> Array:
