@@ -212,8 +212,9 @@ def _as_text(study: _Study, overfitting: dm.limits.Law) -> str:
     parts: list[Any] = [Report(study.title, notes).text()]
     if study.fit is not None:
         # The measure below states the same test and conventions as the fit's notes.
-        fitted = jax.device_get(study.fit).report()
-        parts.append(Report(fitted.title, [part for part in fitted.parts if isinstance(part, Table)]).text())
+        fit = jax.device_get(study.fit)
+        tables = [part for part in fit.report().parts if isinstance(part, Table)]
+        parts.append(Report(fit.title, [*tables, *fit.cautions()]).text())
     if study.annual is not None:
         parts += _ON_ANNUAL_DATA, *study.annual, _IN_THE_POPULATION
     parts += study.fragility, overfitting, study.effective_sample

@@ -18,8 +18,9 @@ from darkmatter_jax.numerics.linalg import whitener
 from darkmatter_jax.report import Report, failure, number
 from darkmatter_jax.runtime.batching import chunk_size, map_in_chunks, map_lanes
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static
-from darkmatter_jax.runtime.loops import collect, progress_bar, without_derivative
+from darkmatter_jax.runtime.loops import collect, without_derivative
 from darkmatter_jax.runtime.namespace import namespace
+from darkmatter_jax.runtime.progress import progress_bar
 from darkmatter_jax.runtime.randomness import USE_THE_KEY, hold_same_numbers, reads_key
 from darkmatter_jax.runtime.tracing import Program, trace
 from darkmatter_jax.status import EstimationError, Status, first_failure, has_failed, is_traced, nan_unless

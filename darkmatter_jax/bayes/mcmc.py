@@ -19,8 +19,9 @@ from darkmatter_jax.bayes.mode import Mode
 from darkmatter_jax.bayes.target import Target
 from darkmatter_jax.bayes.transport import Transport
 from darkmatter_jax.runtime.batching import map_lanes
-from darkmatter_jax.runtime.loops import collect, progress_bar, repeat
+from darkmatter_jax.runtime.loops import collect, repeat
 from darkmatter_jax.runtime.namespace import namespace
+from darkmatter_jax.runtime.progress import progress_bar
 from darkmatter_jax.status import Status, is_traced
 
 SEGMENT = 100

@@ -14,7 +14,7 @@ from darkmatter_jax.inputs.checks import suggests_keywords
 from darkmatter_jax.measure.fragility import fragility
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.report import Printable, Report, Table
-from darkmatter_jax.runtime.loops import progress_bar
+from darkmatter_jax.runtime.progress import progress_bar
 
 
 def _row(result: Fragility) -> dict[str, Any]:

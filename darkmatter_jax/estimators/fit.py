@@ -252,12 +252,10 @@ class Fit(Printable):
             notes += ["The filter allows for a slow component or an overlap."] if self.filter.flat_band else []
         if self.covariance is not None:
             notes.append(self.covariance.conventions)
-        if self.weight_differs:
-            notes.append("Those choices alternated between rounds, so the weight kept the most cautious of them.")
         return " ".join(filter(None, notes))
 
     def cautions(self) -> list[str]:
-        """Why the standard errors may mislead or be missing, in words."""
+        """What a reader of the estimates and their standard errors must know, in words."""
         notes = []
         if weak := self.weak:
             notes.append(
@@ -273,6 +271,10 @@ class Fit(Printable):
         if self.on_bound.any():
             notes.append(
                 "Standard errors hold the parameters on a bound still, and the tests' usual laws may not apply."
+            )
+        if self.weight_differs:
+            notes.append(
+                "The covariance's automatic choices alternated between rounds, so the weight kept the most cautious."
             )
         return notes
 

@@ -17,7 +17,8 @@ from darkmatter_jax.covariance import LongRunCovariance
 from darkmatter_jax.moments.simulation import SimulatedTangent, Simulation
 from darkmatter_jax.numerics.linalg import gram_root, whitener
 from darkmatter_jax.runtime.compilation import compiled, is_direct
-from darkmatter_jax.runtime.loops import progress_bar, repeat
+from darkmatter_jax.runtime.loops import repeat
+from darkmatter_jax.runtime.progress import progress_bar
 from darkmatter_jax.shapes import Code, Flag, MomentMatrix, Point, Scalar
 from darkmatter_jax.status import Status, first_failure
 

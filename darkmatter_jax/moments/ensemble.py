@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 from darkmatter_jax.inputs.parameters import Values
 from darkmatter_jax.moments.simulator import Readings, Simulator, prepare
 from darkmatter_jax.runtime.compilation import compiled, compiled_with_static, is_direct
-from darkmatter_jax.runtime.loops import collect, progress_bar, repeat
+from darkmatter_jax.runtime.loops import collect, repeat
+from darkmatter_jax.runtime.progress import progress_bar
 from darkmatter_jax.shapes import Flag, Jacobian, Mean, MomentMatrix, Point
 
 GROUPS = 32

@@ -1,6 +1,7 @@
 """``jax.jit`` for this package's cores, with the compiler options that suit them."""
 
 import contextlib
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from typing import Any, cast
 
 import jax
 from jax.extend.core import JaxprEqn, get_opaque_trace_state
+
+from darkmatter_jax.runtime.progress import notice
 
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
 # When host threads already fill the cores, XLA's splitting of each operation among them only adds waiting.
@@ -19,6 +22,8 @@ _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
 _evaluating_now = jax.ensure_compile_time_eval
 _MARK = "darkmatter_self_contained"
+# What to close when the present direct call returns. Only its trace knows whether it has to compile.
+_until_return: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar("exits", default=None)
 
 
 def is_direct() -> bool:
@@ -101,6 +106,8 @@ def compiled[Core: Callable[..., Any]](
     @functools.wraps(function)
     def counted(*arguments: Any) -> Any:
         _kept.new_programs += 1
+        if exits := _until_return.get():
+            exits.enter_context(notice("Compiling for a new model or shape. Later calls are quick."))
         return function(*arguments)
 
     options = _WIDE | (_ONE_CORE if one_core else {})
@@ -113,7 +120,8 @@ def compiled[Core: Callable[..., Any]](
             with self_contained():
                 return nested(*arguments)
         _kept.make_room()
-        return outermost(*arguments)
+        with contextlib.ExitStack() as exits, _until_return.set(exits):
+            return outermost(*arguments)
 
     call.lower = outermost.lower  # pyright: ignore[reportAttributeAccessIssue]
     return cast(Core, call)

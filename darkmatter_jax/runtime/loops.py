@@ -4,7 +4,6 @@ Their bodies are our own closures, which reach a user's code only through a trac
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,6 @@ import jax
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-lazy from tqdm import tqdm
 
 from darkmatter_jax.runtime.compilation import self_contained
 from darkmatter_jax.status import is_traced
@@ -68,12 +66,6 @@ def in_any_lane(flags: Any) -> Any:
 
 
 in_any_lane.def_vmap(lambda _, __, flags: (in_any_lane(flags), False))
-
-
-def progress_bar(total: int, unit: str, *, done: int = 0, hidden: bool = False) -> Any:
-    """A bar that appears after a second, on a terminal or in a notebook, and leaves nothing behind."""
-    disable = True if hidden else False if "ipykernel" in sys.modules else None
-    return tqdm(total=total, initial=done, unit=unit, unit_scale=True, delay=1, leave=False, disable=disable)
 
 
 @jax.custom_jvp

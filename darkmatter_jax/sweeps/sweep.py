@@ -18,7 +18,7 @@ from darkmatter_jax.inputs.checks import (
     suggests_keywords,
 )
 from darkmatter_jax.runtime.allowance import free_host_memory
-from darkmatter_jax.runtime.loops import progress_bar
+from darkmatter_jax.runtime.progress import progress_bar
 from darkmatter_jax.status import is_traced
 from darkmatter_jax.sweeps.checkpoint import Checkpoint, Task
 from darkmatter_jax.sweeps.grid import Grid, as_grid
