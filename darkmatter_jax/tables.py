@@ -11,7 +11,7 @@ from jax import Array
 lazy import pandas
 
 from darkmatter_jax.estimators.fit import Fit
-from darkmatter_jax.inference.fragility_interval import FragilityInterval
+from darkmatter_jax.inference.fragility_interval import FragilityInterval, measure_in
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.report import Printable, Report, Table, number, probability
 from darkmatter_jax.status import Status
@@ -25,7 +25,7 @@ def _notes(labels: Sequence[str], findings: Sequence[str], conventions: Sequence
     for label, finding, own in zip(labels, findings, sentences, strict=True):
         if text := " ".join([finding, *(sentence for sentence in own if sentence not in shared)]).strip():
             notes.append(f"{label}: {text}")
-    return notes + [" ".join(shared)] * any(shared)
+    return [*notes, " ".join(shared)] if any(shared) else notes
 
 
 class Comparison(Printable):
@@ -95,15 +95,11 @@ class FragilityComparison(Printable):
             rows.append([label, *("" if math.isnan(value) else show(value) for value in row)])
         findings, conventions = [], []
         for result in self.results:
-            measured, status = _fragility(result), Status(int(result.status))
+            measured, status = measure_in(result), Status(int(result.status))
             findings.append(measured.validity() if status == Status.OK else status.explanation)
             conventions.append(measured.conventions if status == Status.OK else "")
         notes = _notes(self.labels, findings, conventions)
         return Report("Fragility", [Table(["", *self.labels], rows), *notes])
-
-
-def _fragility(result: Fragility | FragilityInterval) -> Fragility:
-    return result.fragility if isinstance(result, FragilityInterval) else result
 
 
 def _place(row: str) -> int:
@@ -113,7 +109,7 @@ def _place(row: str) -> int:
 
 
 def _measures(result: Fragility | FragilityInterval) -> dict[str, float]:
-    measured = _fragility(result)
+    measured = measure_in(result)
     rows = {"dark matter": measured.dark_matter, "worst case": measured.worst_case, "total": measured.total}
     if measured.simulated and measured.monte_carlo_error is not None:
         rows["Monte Carlo s.e. of both"] = measured.monte_carlo_error

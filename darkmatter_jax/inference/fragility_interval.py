@@ -75,6 +75,11 @@ class FragilityInterval(Printable):
         return Report(title, [table, method, *self.fragility.cautions()])
 
 
+def measure_in(result: Fragility | FragilityInterval) -> Fragility:
+    """The measure itself, or the one that an interval is for."""
+    return result.fragility if isinstance(result, FragilityInterval) else result
+
+
 @compiled_with_static(5)
 def interval_of(
     problem: Problem[Any],

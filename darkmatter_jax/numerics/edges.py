@@ -115,7 +115,7 @@ class Drift(NamedTuple):
         return self.was_identified & self.faded & far & (self.growth >= 2)
 
     def probe(self, here: Reading, box: Box) -> Point:
-        """A short step in the first unsteady parameter, to see whether the derivatives describe the objective."""
+        """A short step in the first suspect parameter, to see whether the derivatives describe the objective."""
         is_first = (self.probes > 0) & (jnp.cumsum(self.probes > 0) == 1)
         length = jnp.minimum(1e-4 * self.last + 1e-7 * self.least_deviation, 1e-3 * here.deviation)
         length *= self.probes / _PROBES

@@ -8,7 +8,7 @@ import numpy as np
 lazy from matplotlib import pyplot
 lazy from matplotlib.axes import Axes
 
-from darkmatter_jax.inference.fragility_interval import FragilityInterval
+from darkmatter_jax.inference.fragility_interval import measure_in
 from darkmatter_jax.measure.result import Fragility
 from darkmatter_jax.status import Status, is_traced
 
@@ -90,7 +90,7 @@ def require_success(status: Any, what: str) -> None:
 
 def one_fragility(result: Any) -> Fragility:
     """A single successful result, on the host, where reading its fields compiles nothing."""
-    result = result.fragility if isinstance(result, FragilityInterval) else result
+    result = measure_in(result)
     if not isinstance(result, Fragility):
         raise TypeError(f"`result` must be what dm.fragility returns, but is a {type(result).__name__}.")
     require_success(result.status, "`result`")
