@@ -103,7 +103,7 @@ def negative_binomial(mean, dispersion, y):
 
 
 def underdispersed(count):
-    return samples(lambda rng: rng.poisson(3, 250), lambda y: y.var() < 0.99 * y.mean(), count)
+    return samples(lambda rng: rng.poisson(3, 250), lambda y: y.var() < y.mean(), count)
 
 
 @pytest.mark.parametrize("link", [jnp.positive, jnp.square, jnp.exp])
